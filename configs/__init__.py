@@ -1,0 +1,1 @@
+"""Typed settings, and tool-call formats as TOML data."""

@@ -1,0 +1,1 @@
+"""Text in, events out; also the grammar of each format. No I/O, no MLX."""

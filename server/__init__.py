@@ -1,0 +1,1 @@
+"""The command line, and the rooms behind it: bench, api, prompt and engine."""

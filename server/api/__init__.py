@@ -1,0 +1,1 @@
+"""HTTP dialects, errors and limits. No MLX."""

@@ -1,0 +1,90 @@
+"""The plain Python values that cross into and out of the engine's thread."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mlx_fill.parsers.events import Event
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """A field that is None takes its value from the model's generation config."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # 0 switches it off.
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    top_logprobs: int | None = None  # None reports no log probabilities; 0 only the chosen token's.
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    piece: bytes
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    piece: bytes
+    origin: Literal["asserted", "guessed", "decoded"]
+    logprob: float | None = None
+    top: tuple[Logprob, ...] = ()
+
+
+@dataclass(slots=True)
+class Tally:
+    """What one choice cost."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    asserted: int = 0
+    guessed: dict[str, int] = field(default_factory=dict)  # By source, such as "prediction".
+    accepted: dict[str, int] = field(default_factory=dict)
+    passes: dict[int, int] = field(default_factory=dict)  # Forward passes by width, prefill included.
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: Literal["stop", "length", "tool_calls"]
+    tally: Tally
+    stop: str | None = None  # The stop string that matched.
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """One choice's progress in one step. Its last update has either `finish` or `error`."""
+
+    choice: int
+    events: tuple[Event, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    finish: Finish | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    active_bytes: int = 0  # Held by running sequences.
+    cached_bytes: int = 0  # Held by the prefix cache.
+    budget_bytes: int = 0
+
+
+class QueueFullError(Exception):
+    """Too many requests are waiting; the same one may succeed later."""

@@ -1,0 +1,1 @@
+"""From a conversation, through the chat template, to token ids. No HTTP, no MLX."""

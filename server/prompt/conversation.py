@@ -1,0 +1,59 @@
+"""The one form into which every dialect turns a request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mlx_fill.parsers.tools import Tool, ToolCall
+from mlx_fill.server.engine.job import Limits, Sampling
+
+
+class RequestError(Exception):
+    """The request cannot be served as it stands. `param` names the field, in chat completions' words."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # The call that a tool message answers.
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()  # The tools that may be called; empty allows all.
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerSchema:
+    """The answer must be JSON of this schema. JSON mode is `{"type": "object"}`."""
+
+    schema: Mapping[str, Any]
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...] = ()
+    text: str | None = None  # A finished prompt, in place of messages: no template, no parser.
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    answer: AnswerSchema | None = None
+    documents: tuple[Mapping[str, Any], ...] = ()
+    effort: str | None = None  # "none" switches thinking off, and any other word switches it on.
+    thinking_budget: int | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    continue_final: bool = False  # Go on writing the final assistant message.
+    prediction: str = ""
+    choices: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    limits: Limits = field(default_factory=Limits)
