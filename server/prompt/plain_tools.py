@@ -1,0 +1,41 @@
+"""Tools, calls and results as ordinary message text, in Hermes form, for templates that have none."""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+
+from mlx_fill.parsers.tools import ToolCall
+from mlx_fill.server.prompt.conversation import Message
+from mlx_fill.server.prompt.quirks import Json
+
+EXAMPLE = ToolCall("example", "function_name", {"key": "value"})
+
+
+def declare(messages: Sequence[Message], tools: Sequence[Json], example: str) -> list[Message]:
+    """List the tools in the system message, with `example` to show how one is called."""
+    has_system = bool(messages) and messages[0].role == "system"
+    opening = messages[0].content if has_system else "You are a helpful assistant."
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    system = (
+        f"{opening}\n\nYou can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call one, answer in exactly this form:\n{example}"
+    )
+    return [Message("system", system), *messages[has_system:]]
+
+
+def write_call(call: ToolCall) -> str:
+    envelope = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{envelope}\n</tool_call>"
+
+
+def as_text(messages: Sequence[Message]) -> list[Message]:
+    plain = []
+    for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
+            plain.append(Message("user", "\n".join(results)))
+            continue
+        for message in group:
+            parts = filter(None, [message.content, *map(write_call, message.calls)])
+            plain.append(Message(message.role, "\n".join(parts), message.reasoning))
+    return plain

@@ -1,0 +1,118 @@
+"""A model's jinja chat template, fed in the shapes that it accepts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.parsers.tools import Tool, ToolCall
+from mlx_fill.server.prompt import plain_tools, schemas
+from mlx_fill.server.prompt.conversation import Message, RequestError
+from mlx_fill.server.prompt.messages import reshape
+from mlx_fill.server.prompt.quirks import Json, find_quirks
+from mlx_fill.server.prompt.thinking import find_thinking
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_GREETING = Message("user", "Hello.")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str] = _NOTHING) -> None:
+        self.source = source
+        self._variables = {"bos_token": "", "eos_token": "", **special_tokens}
+        greeting = [{"role": "user", "content": _GREETING.content}]
+        self.quirks = find_quirks(self._attempt)
+        try:
+            self.render([_GREETING])
+        except RequestError as error:
+            raise UserError(str(error)) from error
+        self.thinking = find_thinking(source, lambda options: self._attempt(greeting, None, options))
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        options: Mapping[str, Any] = _NOTHING,
+        *,
+        open_reply: bool = True,
+    ) -> str:
+        """`open_reply` ends the text with the generation prompt. Raises `RequestError`."""
+        if tools and not (self.quirks.lists_tools and self.quirks.writes_calls):
+            messages = plain_tools.declare(messages, schemas.declare(tools, schemas.Detail.AS_SENT), self._example)
+            tools = ()
+        shaped = reshape(messages, self.quirks)
+        first = schemas.Detail.AS_SENT if self.quirks.dumps_schemas else schemas.Detail.TYPED
+        attempts = [schemas.Detail(level) for level in range(first, len(schemas.Detail))] if tools else [first]
+        for detail in attempts:
+            try:
+                return self._render(shaped, schemas.declare(tools, detail) or None, options, open_reply)
+            except Exception as error:  # A template is a foreign program, and may raise anything.
+                failure = error
+        raise RequestError(f"The chat template cannot render this: {failure}", "messages") from failure
+
+    def oracle(self, options: Mapping[str, Any] = _NOTHING) -> "TemplateOracle":
+        return TemplateOracle(self, options)
+
+    @cached_property
+    def _example(self) -> str:
+        """A call as the model is to write it: the template's own spelling, if it has one."""
+        if not self.quirks.writes_calls:
+            return plain_tools.write_call(plain_tools.EXAMPLE)
+        call, answer = (
+            self.render([_GREETING, reply], open_reply=False)
+            for reply in (Message("assistant", calls=(plain_tools.EXAMPLE,)), Message("assistant", "?"))
+        )
+        return call[_shared_opening(call, answer) :].removesuffix(answer.rpartition("?")[2]).strip()
+
+    def _render(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, Any], open_reply: bool
+    ) -> str:
+        arguments: Json = {**self._variables, **options, "tools": tools, "add_generation_prompt": open_reply}
+        return render_jinja_template([list(messages)], chat_template=self.source, **arguments)[0][0]
+
+    def _attempt(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, Any] = _NOTHING
+    ) -> str:
+        try:
+            return self._render(messages, tools, options, messages[-1]["role"] != "assistant")
+        except Exception:
+            return ""
+
+
+class TemplateOracle:
+    """`parsers.oracle.Oracle` for one template under one set of options."""
+
+    def __init__(self, template: ChatTemplate, options: Mapping[str, Any]) -> None:
+        self._template = template
+        self._options = options
+        # Listing tools is most of a rendering's cost, and only some templates need one to write calls.
+        self._tools: Sequence[Tool] = ()
+        self.prompt = template.render([_GREETING], (), options)
+        if plain_tools.EXAMPLE.name not in (self.reply([plain_tools.EXAMPLE]) or ""):
+            self._tools = [Tool(plain_tools.EXAMPLE.name)]
+            self.prompt = template.render([_GREETING], self._tools, options)
+
+    def reply(self, calls: Sequence[ToolCall] = (), content: str = "", reasoning: str = "") -> str | None:
+        quirks = self._template.quirks
+        if len(calls) > 1 and quirks.writes_calls and not quirks.parallel_calls:
+            return None
+        messages = [_GREETING, Message("assistant", content, reasoning, tuple(calls))]
+        try:
+            text = self._template.render(messages, self._tools, self._options, open_reply=False)
+        except RequestError:
+            return None
+        # The system turn may depend on the last message, so compare only what follows the greeting.
+        opening, turn = (whole.partition(_GREETING.content)[2] for whole in (self.prompt, text))
+        return turn[_shared_opening(opening, turn) :]
+
+
+def _shared_opening(first: str, second: str) -> int:
+    """How many characters the texts share, short of a marker in which they part ways."""
+    shared = os.path.commonprefix([first, second])
+    start = max(shared.rfind("<"), shared.rfind("["))
+    inside_marker = shared != first and start > max(shared.rfind(">"), shared.rfind("]"))
+    return start if inside_marker else len(shared)
