@@ -29,6 +29,13 @@ class ArgumentsDelta:
 
 
 @dataclass(frozen=True, slots=True)
+class ValueDelta(ArgumentsDelta):
+    """On request, a piece of one argument's value. The pieces of a key join into that value's JSON."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
 class CallEnd:
     """Follows every `CallStart`. A call that was cut off or broke down is not `complete`: never run it."""
 

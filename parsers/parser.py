@@ -1,0 +1,147 @@
+"""The parser: feed it a model's text, in pieces of any size, and get events."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from mlx_fill.configs.format import Format, Thinking
+from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position, Reasoning, Text
+from mlx_fill.parsers.message import Message, collect
+from mlx_fill.parsers.stops import Stops
+from mlx_fill.parsers.syntax import Mode, compile_syntax
+from mlx_fill.parsers.tools import Tool
+from mlx_fill.parsers.turn import Turn
+
+_RAW = Format(name="raw", reasoning=Thinking())
+# What opens an assistant's turn, in the templates that put no marker of a format there.
+_TURN_HEADER = re.compile(
+    r"(?:\s|<[^<>\s]*>|\[/?[A-Z_|]+\]|\[\|\w+\|\]|[^\w\s]\S{0,8}ai\n"
+    r"|(?:#+ ?)?(?i:assistant|model|response)\b:?)*"
+)
+
+
+class Parser:
+    """Reads one reply. It never raises, and how the text is split never changes the message.
+
+    `format` None is raw text. `prompt_tail` is the prompt from the start of the assistant's turn, and gives
+    the starting state. A text in `special` counts as markup only when it is fed as a control token.
+    `trim` False keeps the whitespace around reasoning and content; `by_key` asks for `ValueDelta` events.
+    """
+
+    def __init__(
+        self,
+        format: Format | None,
+        tools: Sequence[Tool] = (),
+        *,
+        prompt_tail: str = "",
+        in_reasoning: bool = False,
+        special: frozenset[str] = frozenset(),
+        stop: Sequence[str] = (),
+        keep_stop: bool = False,
+        trim: bool = True,
+        by_key: bool = False,
+    ) -> None:
+        self._syntax = compile_syntax(format or _RAW, special, bool(tools))
+        self._special = special
+        self._stops = Stops(stop, keep_stop) if any(stop) else None
+        self._finished = False
+        by_name = {tool.name: tool for tool in tools}
+        self._turn = Turn(self._syntax, by_name, in_reasoning and bool(format), trim and bool(format), by_key)
+        self._steps = self._turn.run()
+        if format and prompt_tail:
+            self._start_after(self._syntax.alphabet.encode(prompt_tail))
+
+    @property
+    def position(self) -> Position:
+        position = self._turn.position
+        # Text that may begin a stop string has not been read yet.
+        return replace(position, proven=False) if self._stops and self._stops.held else position
+
+    @property
+    def stopped(self) -> str | None:
+        """The stop string that ended the reply."""
+        return self._stops.matched if self._stops else None
+
+    def feed(self, text: str, special: bool = False) -> list[Event]:
+        if self._finished:
+            return []
+        if not self._stops:
+            self._read(text, special)
+            return self._drain()
+        for piece in self._stops.feed(text, special):
+            self._read(*piece)
+        return self.finish() if self.stopped else self._drain()
+
+    def finish(self, truncated: bool = False) -> list[Event]:
+        """End the reply. `truncated` says that a limit ended it, and not the model."""
+        if self._finished:
+            return []
+        self._finished = True
+        if self._stops and not self.stopped:
+            for piece in self._stops.feed("", False, last=True):
+                self._read(*piece)
+        if self.stopped:
+            truncated = not self._syntax.closers.whole.search(self._syntax.alphabet.encode(self.stopped))
+        self._turn.scan.end(truncated)
+        next(self._steps, None)
+        return self._drain()
+
+    def _read(self, text: str, special: bool = False) -> None:
+        if special and text in self._special:
+            call = self._turn.calls.call
+            text = self._syntax.alphabet.codes.get(text, text if call and call.key is not None else "")
+        self._turn.scan.feed(text)
+        next(self._steps, None)
+
+    def _drain(self) -> list[Event]:
+        events = self._turn.events
+        drained = _merged(events) if len(events) > 1 else events.copy()
+        events.clear()
+        return drained
+
+    def _start_after(self, tail: str) -> None:
+        turn, syntax = self._turn, self._syntax
+        for end in syntax.ends.whole.finditer(tail):
+            tail = end.string[end.end() :]
+        header = _TURN_HEADER.match(syntax.alphabet.decode(tail))
+        marker = syntax.prose[Mode.DROPPED].whole.search(tail)
+        if marker and not tail[: marker.start()].endswith("`"):
+            self._read(tail[marker.start() :])
+            turn.scan.floor = len(tail) - marker.start()
+        elif header:
+            turn.channel.write(header.string[header.end() :])
+        turn.content.forget()
+        turn.reasoning.forget()
+        # A call that the prompt has begun is reported whole, or its deltas would not be JSON.
+        begun = [place for place, event in enumerate(turn.events) if isinstance(event, CallStart)]
+        still_open = begun and not any(isinstance(event, CallEnd) for event in turn.events[begun[-1] :])
+        del turn.events[: begun[-1] if still_open else None]
+        if not turn.calls.call:
+            turn.calls.started = turn.calls.completed = 0
+
+
+def parse(
+    text: str,
+    format: Format | None,
+    tools: Sequence[Tool] = (),
+    *,
+    prompt_tail: str = "",
+    in_reasoning: bool = False,
+    truncated: bool = False,
+) -> Message:
+    """Read a whole reply."""
+    parser = Parser(format, tools, prompt_tail=prompt_tail, in_reasoning=in_reasoning)
+    return collect(parser.feed(text) + parser.finish(truncated))
+
+
+def _merged(events: list[Event]) -> list[Event]:
+    """Join neighbouring pieces of one text, since each event costs the client a chunk."""
+    merged: list[Event] = []
+    for _, group in groupby(events, lambda event: (type(event), getattr(event, "key", None))):
+        first, *rest = group
+        if rest and isinstance(first, Text | Reasoning | ArgumentsDelta):
+            merged.append(replace(first, text=first.text + "".join(getattr(e, "text", "") for e in rest)))
+        else:
+            merged += first, *rest
+    return merged
