@@ -127,6 +127,7 @@ class Tags(_Table):
     framing: tuple[str, str] = ("", "")
     verbatim: tuple[str, str] | None = None  # Stands in for the framing around a string that holds markup.
     types: TypeWords | None = None
+    quoted: bool = False  # Whether strings too are written as JSON.
     escaped: Escaped = ""
     stray_text: bool = False  # Whether text between the tags is dropped, rather than breaking the call.
 

@@ -50,8 +50,11 @@ def _atoms(marker: str) -> list[_Atom]:
     for piece in _PIECE.finditer(text):
         if slot := piece[1]:
             excluded, length = _SLOTS[slot]
+            following = opener(text[piece.end() :]).lstrip()[:1]
             if slot in ("key", "type", "id"):
-                excluded += re.escape(opener(text[piece.end() :]).lstrip()[:1])
+                excluded += re.escape(following)
+            elif slot == "name" and following in ('"', ">"):
+                excluded = r'\s<>"'
             atoms.append(_Atom(f"[^{excluded}{CONTROL}]{length}", slot))
         elif piece[0].isspace():
             atoms.append(_Atom(r"\s{0,64}"))

@@ -133,7 +133,7 @@ class TagReader:
 
     def _value(self, tag: Found, schema: Schema, depth: int) -> Step[None]:
         words, word = self._tags.types, tag.slots.get("type")
-        hint: Hint = ""
+        hint: Hint = "json" if self._tags.quoted else ""
         if depth > MAX_DEPTH:
             raise Broken
         if words and words.binding and word:

@@ -1,0 +1,155 @@
+"""Learns how a template writes calls, by comparing its renderings of the probes.
+
+Each reader proposes what it would need. The proposals are only guesses: the caller tries them.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from mlx_fill.configs.format import Calls, Format
+from mlx_fill.parsers.derive_prose import without_markers
+from mlx_fill.parsers.probes import KEY, NAME, OTHER_KEY, OTHER_NAME, OTHER_VALUE, PAIR, VALUE, Probes, call
+from mlx_fill.parsers.spans import TAG, atoms, between, shared_end, shared_start
+
+_Table = dict[str, Any]
+_OBJECT = re.compile(
+    rf"""("?)\{{\s*\\?["']{KEY}\\?["']\s*:\s*\\?["']{VALUE}.*?{OTHER_VALUE}\\?["']\s*\}}\1""", re.DOTALL
+)
+_LITERALS = re.compile(
+    rf"([{{(])\s*{KEY}\s*([:=])\s*(\S+?){VALUE}\3\s*,\s*{OTHER_KEY}\s*\2\s*\3{OTHER_VALUE}\3\s*([}})])"
+)
+_SAMPLES = (("number", 7), ("boolean", True), ("null", None), ("object", PAIR), ("array", [VALUE]))
+
+
+@dataclass(frozen=True, slots=True)
+class _Proposal:
+    arguments: _Table
+    body: re.Pattern[str]  # Matches what this reader reads of one call.
+
+
+def derive_calls(probes: Probes, prose: Format) -> Iterator[Calls]:
+    one, two = (_skeleton(reply, prose) for reply in (probes.one, probes.two))
+    if NAME not in one:
+        return
+    for proposal in (*_envelopes(one), *_objects(one), *_tags(one, probes, prose)):
+        with suppress(ValidationError):
+            yield Calls.model_validate(_around(proposal, two if OTHER_NAME in two else one, probes.prompt))
+
+
+def _skeleton(reply: str, prose: Format) -> str:
+    """A reply's calls alone, with a slot for each id or counter."""
+    reasoning, content = prose.reasoning, prose.content
+    reply = without_markers(reply, reasoning.open + reasoning.close + content.open + content.close)
+    last = max(map(reply.rfind, (NAME, OTHER_NAME, VALUE, OTHER_VALUE, KEY)))
+    stop = min((place for end in prose.end if (place := reply.find(end, last)) >= 0), default=len(reply))
+    return re.sub(rf"({TAG})|\w*\d\w*", lambda match: match[1] or "{id}", reply[:stop]).rstrip()
+
+
+def _around(proposal: _Proposal, text: str, prompt: str) -> _Table:
+    """Divide what stands before, between and after the calls' arguments among the markers."""
+    gaps = proposal.body.split(text)[:: proposal.body.groups + 1]
+    before, middle, after = gaps[0].lstrip("\n"), gaps[1] if len(gaps) > 2 else None, gaps[-1]
+    enveloped = proposal.arguments["reader"] == "envelope"
+    before, named, rest = before.partition(NAME)
+    if middle is None:
+        listed = re.fullmatch(r"(.*)\[\s*([^\[\]\w]*)", before, re.DOTALL) if "]" in after else None
+        opening, closing = (listed[2], after.partition("]")[0]) if listed else (before, after)
+        separator = ", " if listed else ""
+    else:
+        middle = middle.partition(OTHER_NAME)[0]
+        opening = shared_end(before, middle) if before else shared_end(prompt, middle).lstrip()
+        closing = shared_start(middle.removesuffix(opening), after.replace(OTHER_NAME, NAME))
+        separator = middle.removesuffix(opening).removeprefix(closing)
+        after = after.replace(OTHER_NAME, NAME)
+    section_open, section_close = before.removesuffix(opening), after.removeprefix(closing)
+    is_list = section_open.rstrip().endswith("[") and section_close.lstrip().startswith("]")
+    if is_list:
+        section_open, section_close = section_open.rstrip()[:-1], section_close.lstrip()[1:]
+    table: _Table = {"arguments": proposal.arguments, "listed": is_list, "separator": separator}
+    if not enveloped:
+        table |= {"open": _marker(opening + named + rest), "close": _marker(closing)}
+    elif opening.strip() or closing.strip():
+        wrapper = {"open": _marker(section_open + opening), "close": _marker(closing), "per_call": True}
+        return table | {"section": wrapper}
+    return table | {"section": {"open": _marker(section_open), "close": _marker(section_close)}}
+
+
+def _marker(text: str) -> tuple[str, ...]:
+    text = text.replace(NAME, "{name}").replace(OTHER_KEY, KEY).replace(KEY, "{key}")
+    return (text,) if text.strip() else ()
+
+
+def _envelopes(one: str) -> Iterator[_Proposal]:
+    flat = re.compile(rf"\{{(?!id)(?:[^{{}}]|\{{id\}})*{_OBJECT.pattern}(?:[^{{}}]|\{{id\}})*\}}", re.DOTALL)
+    with suppress(ValueError, LookupError):
+        members = json.loads(re.sub(r'(?<!")\{id\}', "0", [*flat.finditer(one)][0][0]))
+        keys = {json.dumps(value): key for key, value in members.items()}
+        id_key = keys.get('"{id}"', "")
+        arguments = {
+            "reader": "envelope",
+            "name_key": keys[json.dumps(NAME)],
+            "arguments_key": [key for value, key in keys.items() if OTHER_VALUE in value],
+            "id_key": id_key,
+            "id_first": next(iter(members)) == id_key,
+        }
+        yield _Proposal(arguments, flat)
+
+
+def _objects(one: str) -> Iterator[_Proposal]:
+    if _OBJECT.search(one):
+        yield _Proposal({"reader": "json"}, _OBJECT)
+    elif match := _LITERALS.search(one):
+        literals = {"brackets": match[1] + match[4], "assign": match[2], "quote": match[3]}
+        yield _Proposal({"reader": "literals", **literals}, _LITERALS)
+
+
+def _tags(one: str, probes: Probes, prose: Format) -> Iterator[_Proposal]:
+    def render(value: object) -> str:
+        return _skeleton(probes.oracle.reply([call({KEY: value})]) or "", prose)
+
+    if _OBJECT.search(one) or OTHER_VALUE not in one:
+        return
+    head, joint = one.partition(KEY)[0], between(one, VALUE, OTHER_KEY)
+    before_key = shared_end(head, joint).lstrip()
+    after_key = between(one, KEY, VALUE)
+    joint = joint.removesuffix(before_key)
+    after_value = shared_start(joint, one.partition(OTHER_VALUE)[2].replace(OTHER_KEY, KEY))
+    written = f"{before_key}{KEY}{after_key}{VALUE}{after_value}"
+    last = written.replace(KEY, OTHER_KEY).replace(VALUE, OTHER_VALUE)
+    separator = joint.removeprefix(after_value)
+    body = re.compile(re.escape(written + separator + last))
+
+    is_quoted = after_key.endswith('"') and after_value.startswith('"') and '"{id}"' not in render(7)
+    if is_quoted:
+        after_key, after_value = after_key[:-1], after_value[1:]
+    key, close = before_key + KEY + after_key.rstrip(), after_value.lstrip()
+    framing = after_key.removeprefix(after_key.rstrip()), after_value.removesuffix(close)
+    # Where a string's rendering and another value's first part ways, short of the value, a type is named.
+    string = atoms(render(VALUE).partition(VALUE)[0].removesuffix('"' * is_quoted))
+    words = {}
+    for kind, value in _SAMPLES:
+        differing = [pair for pair in zip(string, atoms(render(value)), strict=False) if pair[0] != pair[1]]
+        if differing and all(word.isidentifier() for word in differing[0]):
+            words["string"], words[kind] = differing[0]
+
+    def typed(marker: str) -> tuple[str, ...]:
+        return _marker("{type}".join(marker.rsplit(words["string"], 1)) if words else marker)
+
+    table: _Table = {"reader": "tags", "key": typed(key), "close": _marker(close), "separator": separator}
+    table |= {"framing": framing, "quoted": is_quoted, "types": words or None}
+    markup = render(f"{VALUE}<&>\n{OTHER_VALUE}")
+    table["escaped"] = "&<>\"'" if "&lt;" in markup else ""
+    wrapper = between(markup, KEY + after_key, VALUE), between(markup, OTHER_VALUE, after_value or "\0")
+    if all(wrapper) and not is_quoted:
+        table["verbatim"] = wrapper
+    array_key = key.replace(words["string"], words["array"]) if "array" in words else key
+    item = between(render([VALUE]), array_key[array_key.index(KEY) :], VALUE).strip()
+    if re.search(r"\w", item):
+        table["item"] = typed(item)
+    yield _Proposal(table, body)
