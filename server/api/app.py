@@ -1,0 +1,117 @@
+"""Every route of the server."""
+
+import time
+from datetime import UTC, datetime
+from functools import partial
+from importlib.resources import files
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from mlx_fill.configs.http import HttpSettings
+from mlx_fill.server.api import completions, tokens
+from mlx_fill.server.api.backend import Backend
+from mlx_fill.server.api.chat import reply as chat
+from mlx_fill.server.api.chat.request import ChatRequest
+from mlx_fill.server.api.errors import ApiError
+from mlx_fill.server.api.guard import Guard, allowed_origins
+from mlx_fill.server.api.messages import reply as messages
+from mlx_fill.server.api.messages.request import MessagesRequest
+from mlx_fill.server.api.posts import Posts
+from mlx_fill.server.api.responses import history as responses
+from mlx_fill.server.api.responses.request import ResponsesRequest
+from mlx_fill.server.api.responses.store import Store
+from mlx_fill.server.api.service import Service
+from mlx_fill.server.api.wire import json_response
+
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
+    app = FastAPI(
+        title="mlx-fill",
+        docs_url=None,  # Both of FastAPI's pages load scripts from another host.
+        redoc_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={ApiError: _refuse, HTTPException: _refuse},
+    )
+    app.state.service = service = Service(backend, settings)
+    _add_model_routes(Posts(app, service), backend)
+    _add_status_routes(app, service)
+    app.add_middleware(Guard, settings=settings)
+    if origins := allowed_origins(settings):
+        # Outside the guard, because a browser's preflight request carries no key.
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+def _add_model_routes(posts: Posts, backend: Backend) -> None:
+    posts.dialect("/v1/chat/completions", ChatRequest, chat.exchange)
+    posts.dialect("/v1/responses", ResponsesRequest, partial(responses.exchange, store=Store()))
+    posts.dialect("/v1/messages", MessagesRequest, messages.exchange)
+    posts.dialect("/v1/completions", completions.CompletionRequest, completions.exchange)
+    posts.plain(
+        "/v1/messages/count_tokens", MessagesRequest, lambda body: tokens.count(backend, body.conversation())
+    )
+    posts.plain("/tokenize", tokens.TokenizeRequest, partial(tokens.tokenize, backend))
+    posts.plain("/detokenize", tokens.DetokenizeRequest, partial(tokens.detokenize, backend))
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    backend, started = service.backend, int(time.time())
+    page_html = files("mlx_fill.server.api").joinpath("page.html").read_bytes()
+    # One object with OpenAI's fields and Anthropic's.
+    card = {
+        "id": backend.name,
+        "object": "model",
+        "created": started,
+        "owned_by": "mlx-fill",
+        "max_model_len": backend.context_tokens,
+        "type": "model",
+        "display_name": backend.name,
+        "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": backend.context_tokens,
+    }
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card], "has_more": False})
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> Response:
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not backend.healthy():
+            raise ApiError(503, "The engine has stopped.")
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.monitor.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/status")
+    async def status() -> Response:
+        return json_response(service.monitor.status())
+
+    @app.get("/")
+    async def page() -> Response:
+        return Response(page_html, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})
+
+
+async def _refuse(request: Request, error: ApiError | HTTPException) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, ApiError):
+        return error.response(path)
+    message = f"{error.detail}: {request.method} {path:.200}. The routes are listed at /openapi.json."
+    response = ApiError(error.status_code, message).response(path)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,81 @@
+"""From a request's bytes to its validated body, within the limits."""
+
+import asyncio
+import json
+import math
+import re
+from itertools import accumulate
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect, Request
+
+from mlx_fill.server.api.errors import ApiError
+from mlx_fill.server.api.limits import LIMITS, enforce
+
+Model = TypeVar("Model", bound=BaseModel)
+
+NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+async def read_body(request: Request) -> bytes:
+    data = bytearray()
+    try:
+        enforce("body_bytes", int(request.headers.get("content-length", 0)))
+        async with asyncio.timeout(LIMITS.body_seconds):
+            async for chunk in request.stream():
+                data += chunk
+                enforce("body_bytes", len(data))
+    except ValueError as error:
+        raise ApiError(413, f"The body is too large: {error}.", code="request_too_large") from None
+    except TimeoutError:
+        raise ApiError(
+            408, f"The body took over the limit 'body_seconds' of {LIMITS.body_seconds}."
+        ) from None
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the body's end.") from None
+    return bytes(data)
+
+
+def validate(model: type[Model], data: bytes) -> Model:
+    try:
+        enforce("commas_and_brackets", sum(map(data.count, (b",", b"[", b"{"))))
+        value = parse_json(data)
+    except ValueError as error:
+        raise ApiError(400, f"The body cannot be read as JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])[1:200]
+        reason = "must be given and not empty" if first["type"] == "missing" else first["msg"]
+        raise ApiError(400, f"{param}: {reason.removeprefix('Value error, ')}", param) from None
+
+
+def parse_json(data: bytes) -> Any:
+    """Strict JSON, in which half a surrogate pair becomes U+FFFD. Raises `ValueError`."""
+    enforce("nesting", _depth(data))
+    value = json.loads(data.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+    if SURROGATE_ESCAPE.search(data):
+        # JavaScript clients cut text in the middle of a pair, and no tokenizer takes the half.
+        mended, halves = SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
+        return json.loads(mended) if halves else value
+    return value
+
+
+def _depth(data: bytes) -> int:
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_BRACKETS)
+    # Dropping adjacent quotes keeps every bracket on its side, and leaves few pieces to split.
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"', 2 * LIMITS.commas_and_brackets)[::2])
+    brackets = outside_strings[: 2 * LIMITS.commas_and_brackets]
+    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number[:20]} is not a finite number")
+    return value

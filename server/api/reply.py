@@ -1,0 +1,119 @@
+"""Runs one exchange and sends its reply, streamed or whole."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mlx_fill.configs.http import HttpSettings
+from mlx_fill.server.api.dialect import Exchange
+from mlx_fill.server.api.errors import ApiError
+from mlx_fill.server.api.generation import Generation
+from mlx_fill.server.api.limits import LIMITS
+from mlx_fill.server.api.monitor import Record
+from mlx_fill.server.api.wire import Json, json_response, server_sent
+
+log = logging.getLogger(__name__)
+
+FAREWELL_SECONDS = 2  # After the drain, for the last error events to go out.
+
+
+class Reply(Response):
+    """Calls `release` once the response is over, however it ends."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        generation: Generation,
+        record: Record,
+        settings: HttpSettings,
+        release: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._writer = exchange.writer
+        self._streams = exchange.stream
+        self._unfinished = exchange.conversation.choices
+        self._generation = generation
+        self._record = record
+        self._settings = settings
+        self._release = release
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await (self._send_stream if self._streams else self._send_whole)(scope, receive, send)
+        finally:
+            self._release()
+
+    async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = EventSourceResponse(
+            self._events(),
+            ping=0,
+            send_timeout=LIMITS.unread_seconds,
+            shutdown_grace_period=self._settings.drain_seconds + FAREWELL_SECONDS,
+        )
+        with suppress(SendTimeoutError):
+            await response(scope, receive, send)
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        named = self._writer.named
+        try:
+            async for frames in self._frames():
+                yield server_sent(frames, named)
+        except ApiError as error:
+            yield server_sent(self._writer.fail(error), named)
+        if not named:
+            yield b"data: [DONE]\n\n"
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def abort_on_disconnect() -> None:
+            await receive()  # The body has been read, so only a disconnect is left to come.
+            self._generation.abort(ApiError(400, "The client disconnected.", code="disconnected"))
+
+        watcher = asyncio.create_task(abort_on_disconnect())
+        try:
+            async for _ in self._frames():
+                pass
+            response = json_response(self._writer.whole())
+        except ApiError as error:
+            response = error.response(scope["path"])
+        finally:
+            watcher.cancel()
+        await response(scope, receive, send)
+
+    async def _frames(self) -> AsyncIterator[list[Json]]:
+        """The reply's events, in one batch for all that is ready. Raises `ApiError`."""
+        try:
+            yield list(self._writer.open())
+            while self._unfinished:
+                yield await self._next_frames()
+            self._record.outcome = "ok"
+            if frames := list(self._writer.close()):
+                yield frames
+        except ApiError as error:
+            self._record.outcome = error.code or "error"
+            self._generation.cancel()
+            raise
+        except Exception as error:
+            # Once a stream is open, nothing further out can tell the client.
+            log.exception("Writing the reply %s failed", self._writer.id)
+            self._record.outcome = "error"
+            raise ApiError(500, "The server failed to write the reply.") from error
+
+    async def _next_frames(self) -> list[Json]:
+        frames: list[Json] = []
+        deadline = time.monotonic() + self._settings.heartbeat_seconds
+        while self._unfinished and not frames:
+            if (patience := deadline - time.monotonic()) <= 0:
+                return list(self._writer.idle())
+            for update in await self._generation.take(patience):
+                if update.error is not None:
+                    raise ApiError(500, update.error)
+                self._record.note(update)
+                self._unfinished -= update.finish is not None
+                frames += self._writer.write(update)
+        return frames
