@@ -130,7 +130,7 @@ class CallReader:
 
     def _name(self, call: CallWriter, name: str) -> None:
         call.name, call.tool = name, self._tools.get(name)
-        if self._bare and not call.tool:
+        if self._bare and not (call.tool or self.named):
             raise Broken
         self.named = True
 

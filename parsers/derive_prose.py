@@ -61,4 +61,5 @@ def _reasoning(probes: Probes) -> Thinking | None:
         opening = "".join(pieces[starts[-1] :]) if starts else "".join(probes.prompt.split()[-1:])
     if not opening.rstrip()[-1:].isalnum():  # Whitespace matters only where it ends a word.
         opening = opening.rstrip()
-    return Thinking(open=(opening,), close=(close,)) if opening.strip() and close else None
+    is_bounded = opening.strip() and (close or content_open)
+    return Thinking(open=(opening,), close=(close,) if close else ()) if is_bounded else None

@@ -57,7 +57,7 @@ class Form:
 
 class Syntax:
     def __init__(self, format: Format, special: frozenset[str], has_tools: bool) -> None:
-        self.alphabet = Alphabet(_strings(format), special)
+        self.alphabet = Alphabet(strings_of(format), special)
         self.format = format = self._encoded(format)
         self.forms = [Form(calls, format.end) for calls in format.calls if has_tools]
         reasoning, content, cite, search = format.reasoning, format.content, format.citations, format.search
@@ -80,6 +80,7 @@ class Syntax:
         }
         self.prose = {mode: Markers(**kinds) for mode, kinds in by_mode.items()}
         self.turn = Markers(end=format.end, call=openers)
+        self.openers = Markers(call=openers)
         self.ends = Markers(end=format.end)
         closers = [marker for calls in format.calls for marker in (*calls.close, *calls.section.close)]
         self.closers = Markers(close=[*closers, *format.end])
@@ -93,12 +94,12 @@ class Syntax:
         return self.alphabet.encode(value) if isinstance(value, str) else value
 
 
-def _strings(value: object) -> Iterator[str]:
+def strings_of(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, BaseModel | tuple):
         for inner in dict(value).values() if isinstance(value, BaseModel) else value:
-            yield from _strings(inner)
+            yield from strings_of(inner)
 
 
 @lru_cache(maxsize=128)

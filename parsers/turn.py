@@ -176,12 +176,16 @@ class Turn:
             real = finished or following is not None
         text, self._drafted[self._mode is Mode.REASONING] = scan.since(start), scan.tell()
         drafts, calls.events, calls.strays = calls.events, self.events, []
-        if real and not (self._mode is Mode.REASONING and self._syntax.reasoning_end.whole.search(text)):
+        # A draft that breaks off inside a value swallows the end of reasoning, and the real call after it.
+        closed = self._syntax.reasoning_end.whole.search(text) if self._mode is Mode.REASONING else None
+        if real and not (closed and self._syntax.openers.whole.search(text, closed.end())):
             self.events += drafts
             self._enter(Mode.FRESH)
+            started, self._drafts = calls.started, calls.completed
+        elif calls.completed > self._drafts and self._mode is not Mode.REASONING:
+            self._say(text)
         else:
-            calls.started, calls.completed = started, self._drafts
             scan.seek(start)
             self._say_marker(found)
-        self._drafts = None
+        calls.started, calls.completed, self._drafts = started, self._drafts, None
         return None

@@ -1,0 +1,82 @@
+"""`mlx-fill parse`: a model's raw output in, the assistant's message out."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.format import Format, known_formats, load_format
+from mlx_fill.parsers import Parser
+from mlx_fill.parsers.detect import detect_format
+from mlx_fill.parsers.markers import opener
+from mlx_fill.parsers.message import Message, collect
+from mlx_fill.server.commands.tools_file import read_tools
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--format", metavar="NAME", help="a format's name, or a TOML file")
+    source.add_argument(
+        "--chat-template", metavar="FILE", type=Path, help="detect the format from a template"
+    )
+    parser.add_argument("--tools", metavar="FILE", type=Path, help="a JSON list of OpenAI tools")
+    parser.add_argument("--in-reasoning", action="store_true", help="the prompt has opened reasoning")
+    parser.add_argument("--truncated", action="store_true", help="a token limit ended the output")
+    parser.add_argument("--chunk", metavar="N", type=int, help="feed N characters at a time")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.chunk is not None and args.chunk < 1:
+        raise UserError("--chunk must be at least 1")
+    tools = read_tools(args.tools) if args.tools else ()
+    if args.format is None:
+        format, tail = _detect(args.chat_template, needs_calls=bool(tools))
+    else:
+        format, tail = load_format(args.format), ""
+    text = _decode(sys.stdin.buffer.read(), "standard input")
+    parser = Parser(format, tools, prompt_tail=tail, in_reasoning=args.in_reasoning)
+    size = args.chunk or len(text) or 1
+    events = [
+        event for start in range(0, len(text), size) for event in parser.feed(text[start : start + size])
+    ]
+    print(json.dumps(_as_json(collect(events + parser.finish(args.truncated))), indent=2))
+
+
+def _decode(data: bytes, origin: object) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{origin}: not UTF-8 text (byte {error.start})") from error
+
+
+def _detect(path: Path, needs_calls: bool) -> tuple[Format, str]:
+    """The template's format, and the opener of a call if its prompt ends with one."""
+    from mlx_fill.server.prompt.template import ChatTemplate  # transformers takes a second to import.
+
+    try:
+        oracle = ChatTemplate(_decode(path.read_bytes(), path)).oracle()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    detection = detect_format(oracle, known_formats())
+    if needs_calls and not detection.reads_calls:
+        raise UserError(f"{path}: {detection.reason}")
+    openers = [opener(marker) for calls in detection.format.calls for marker in calls.open]
+    return detection.format, next((text for text in openers if text and oracle.prompt.endswith(text)), "")
+
+
+def _as_json(message: Message) -> dict[str, Any]:
+    reply = {
+        "role": "assistant",
+        "content": message.content or None,
+        "reasoning_content": message.reasoning or None,
+        "tool_calls": [
+            {"id": f"call_{number}", "type": "function", "function": asdict(call)}
+            for number, call in enumerate(message.calls)
+        ],
+        "citations": [asdict(citation) for citation in message.citations],
+    }
+    queries = [{"index": index, "text": text} for index, text in enumerate(message.search_queries)]
+    return reply | {"search_queries": queries} if queries else reply

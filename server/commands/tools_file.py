@@ -1,0 +1,35 @@
+"""The file given with `--tools`: a JSON list of OpenAI tools."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.parsers.tools import Tool
+
+
+class _Function(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(BaseModel):
+    function: _Function
+
+
+def read_tools(path: Path) -> tuple[Tool, ...]:
+    try:
+        tools = TypeAdapter(list[_Tool]).validate_json(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not UTF-8 text") from error
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        where = ".".join(map(str, mistake["loc"])) or "not a JSON list of OpenAI tools"
+        raise UserError(f"{path}: {where}: {mistake['msg']}") from error
+    functions = (tool.function for tool in tools)
+    return tuple(Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions)

@@ -1,0 +1,157 @@
+"""Reasoning, content, the prompt's tail, control tokens and the position."""
+
+import pytest
+
+from mlx_fill.parsers import Parser, parse
+from mlx_fill.parsers.events import Position, Section, Text
+from mlx_fill.parsers.message import Message, collect
+from tests.parsers.support import FORMATS, TOOLS, calls_of, read, stream, written
+
+CORK = ("tide", {"port": "Cork"})
+CALL = written("qwen_xml", CORK)
+HEADER = "<|im_start|>assistant\n"
+
+
+def position_after(text, name="qwen_xml", **options):
+    parser = Parser(FORMATS[name], TOOLS, **options)
+    for character in text:
+        parser.feed(character)
+    return parser.position
+
+
+def test_only_what_could_begin_a_marker_is_held_back():
+    parser = Parser(FORMATS["hermes"], TOOLS)
+    assert parser.feed("a < b <tool") == [Text("a < b")]
+    assert parser.feed("s <") == [Text(" <tools")]
+    assert parser.finish() == [Text(" <")]
+    assert parser.feed("late") == parser.finish() == []
+
+
+def test_raw_text_is_left_as_it_is():
+    assert read(None, f" <think>{CALL}\n") == Message(f" <think>{CALL}\n")
+
+
+def test_whitespace_is_kept_on_request():
+    assert read("hermes", "<think>\na\n</think>\n\nb\n", trim=False) == Message("\n\nb\n", "\na\n")
+
+
+def test_text_on_both_sides_of_a_call_stays_apart():
+    assert read("qwen_xml", f"Before.\n\n{CALL}\n\nAfter.\n").content == "Before.\n\nAfter."
+
+
+@pytest.mark.parametrize("draft", [CALL, CALL + " Or not.", CALL[: CALL.index("rk")]])
+def test_a_call_in_reasoning_that_closes_is_a_draft(draft):
+    message = read("qwen_xml", f"<think>{draft}</think>{written('qwen_xml', ('save', {'path': 'a'}))}")
+    assert (message.reasoning, calls_of(message)) == (draft, [("save", {"path": "a"})])
+
+
+def test_calls_in_reasoning_are_real_only_if_the_model_ends_the_turn_there():
+    text = f"Both.\n{CALL}\n{CALL}"
+    assert calls_of(read("qwen_xml", text, in_reasoning=True)) == [CORK, CORK]
+    assert read("qwen_xml", text, in_reasoning=True, truncated=True) == Message(reasoning=text)
+
+
+@pytest.mark.parametrize("text", [f"Like so:\n```xml\n{CALL}\n```", f"Write `{CALL}` for that."])
+def test_a_call_in_code_is_an_example(text):
+    assert read("qwen_xml", text) == Message(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "tail", "text", "expected"),
+    [
+        ("hermes", HEADER, "\n<think>a</think>b", Message("b", "a")),
+        ("hermes", HEADER + "<think>\n", "\na</think>b", Message("b", "a")),
+        ("hermes", HEADER + "<think>\n", "<think>a</think>b", Message("b", "a")),
+        ("hermes", HEADER + "<think>\n\n</think>\n\n", " a", Message("a")),
+        ("hermes", HEADER + "The tide is", " high", Message(" high")),
+        ("hermes", HEADER + "<think>a</think>def f():\n", "    pass", Message("    pass")),
+        ("hermes", HEADER + "<think>It is", " late</think> b", Message("b", " late")),
+        ("hermes", HEADER + "Write `<think>`", " first", Message(" first")),
+        ("llama3", "<|start_header_id|>assistant<|end_header_id|>\n\n", " a", Message("a")),
+        ("minimax", "]~b]ai\n", " a", Message("a")),
+        ("gemma4", "<|turn>model\n<|channel>thought\n", "a<channel|>b", Message("b", "a")),
+        (
+            "kimi_k3",
+            "<|open|>think<|sep|>",
+            "a<|open|>response<|sep|>b<|close|>message<|sep|>c",
+            Message("b", "a"),
+        ),
+        (
+            "kimi_k3",
+            "<|open|>think<|sep|>a<|close|>think<|sep|><|open|>response<|sep|>b",
+            " c",
+            Message(" c"),
+        ),
+        ("cohere_cmd4", "<|CHATBOT_TOKEN|><|START_THINKING|><|END_THINKING|>", "a", Message("a")),
+    ],
+)
+def test_the_prompts_tail_gives_the_starting_state(name, tail, text, expected):
+    assert read(name, text, prompt_tail=tail) == expected
+
+
+@pytest.mark.parametrize("cut", [len("<tool_call>"), CALL.index("rk")])
+def test_a_call_that_the_prompt_began_is_reported_whole(cut):
+    assert calls_of(read("qwen_xml", CALL[cut:], prompt_tail=HEADER + CALL[:cut])) == [CORK]
+
+
+def test_a_marker_that_is_a_control_token_counts_only_as_that_token():
+    special = frozenset({"<|tool_call>", "<tool_call|>", '<|"|>', "<pad>"})
+    spelled = '<|tool_call>call:clock{}<tool_call|> <|"|>}'
+    pieces = [spelled, "<pad>", "<|tool_call>", "call:tide{port:", '<|"|>', spelled, "<pad>", '<|"|>', "}"]
+    message = collect(stream("gemma4", [*pieces, "<tool_call|>"], special=special))
+    assert (message.content, calls_of(message)) == (spelled, [("tide", {"port": spelled + "<pad>"})])
+
+
+def test_tag_names_between_control_tokens_stay_ordinary_words():
+    special = frozenset({"<|open|>", "<|close|>", "<|sep|>"})
+    pieces = ["I think", "<|close|>", "th", "ink", "<|sep|>", "tools <|close|>message<|sep|>"]
+    events = stream("kimi_k3", pieces, special=special, prompt_tail="<|open|>think<|sep|>")
+    assert collect(events) == Message("tools <|close|>message<|sep|>", "I think")
+
+
+def test_the_position_follows_a_call_character_by_character():
+    text = written("qwen_xml", ("tide", {"port": "Cork", "days": 2}))
+    changes = {}
+    for length in range(len(text) + 1):
+        changes.setdefault(position_after(text[:length]), text[:length][-11:])
+    assert changes == {
+        Position(Section.CONTENT, True): "",
+        Position(Section.CALL, True): "<tool_call>",
+        Position(Section.CALL, True, 0, "tide"): "ction=tide>",
+        Position(Section.CALL, True, 0, "tide", (), "port"): "meter=port>",
+        Position(Section.CALL, True, 0, "tide", ("port",)): "<parameter=",
+        Position(Section.CALL, True, 0, "tide", ("port",), "days"): "meter=days>",
+        Position(Section.CALL, True, 1): "</function>",
+        Position(Section.CONTENT, True, 1): "/tool_call>",
+    }
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_inside_a_value_the_position_names_the_tool_and_the_key(name):
+    text = written(name, ("clock", {}), ("save", {"path": "a", "text": "Cork"}))
+    position = position_after(text[: text.index("rk")], name)
+    assert position == Position(Section.CALL, True, 1, "save", ("path",), "text")
+
+
+@pytest.mark.parametrize(
+    "before", ["<think>", "```\n", "~~~\n", "Use `", 'Say "', "> ", "<tool_call>\n<function=tide>?\n"]
+)
+def test_nothing_is_proven_where_markup_may_be_quoted_or_has_failed(before):
+    assert not any(position_after(before + CALL[:cut]).proven for cut in range(len(CALL)))
+
+
+def test_a_closed_fence_proves_nothing_against_a_call():
+    assert position_after("```\ncode\n```\n<tool_call>").proven
+
+
+@pytest.mark.parametrize(
+    ("name", "opener", "rest"),
+    [("qwen_xml", "I will <tool_call>", "<function=tide>"), ("llama3", '{"name": ', '"tide"')],
+)
+def test_an_opener_that_may_be_prose_is_proven_by_the_name(name, opener, rest):
+    assert position_after(opener, name) == Position(Section.CALL, False)
+    assert position_after(opener + rest, name) == Position(Section.CALL, True, 0, "tide")
+
+
+def test_a_whole_text_is_parsed_in_one_step():
+    assert calls_of(parse(CALL, FORMATS["qwen_xml"], TOOLS)) == [CORK]
