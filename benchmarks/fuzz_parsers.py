@@ -1,6 +1,7 @@
 """Searches for text on which a parser raises, hangs, writes bad JSON or depends on the split.
 
-From the project's root: uv run --with atheris python -m benchmarks.fuzz_parsers -max_total_time=90 -timeout=10
+From the project's root:
+uv run --with atheris python -m benchmarks.fuzz_parsers -max_total_time=90 -timeout=10
 """
 
 import sys

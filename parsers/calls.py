@@ -8,7 +8,7 @@ from mlx_fill.configs.format import Envelope
 from mlx_fill.parsers.events import Event
 from mlx_fill.parsers.literals import LiteralReader, LiteralSyntax
 from mlx_fill.parsers.scanner import Broken, Scanner, Step
-from mlx_fill.parsers.schema import Schema
+from mlx_fill.parsers.schema import NO_SCHEMA, Schema
 from mlx_fill.parsers.syntax import Form, Syntax
 from mlx_fill.parsers.tags import TagReader, TagSyntax, unescape
 from mlx_fill.parsers.tools import Tool
@@ -75,7 +75,7 @@ class CallReader:
             if (yield from self._call(form)):
                 self._stray_start = None
             self.inside = bool(listed or form.section_close)
-            if not (self.inside or form.separator or may_be_list):
+            if not (self.inside or form.section_open or form.separator or may_be_list):
                 return
             end = scan.tell()
             yield from scan.run(_BETWEEN_CALLS)
@@ -136,7 +136,7 @@ class CallReader:
 
     def _arguments(self, form: Form, call: CallWriter) -> Step[None]:
         if isinstance(form.reader, TagSyntax):
-            schema = Schema.of(call.tool.parameters if call.tool else {})
+            schema = Schema.of(call.tool.parameters) if call.tool else NO_SCHEMA
             return (yield from TagReader(self._scan, form.reader, call, schema).arguments())
         yield from self._scan.run()
         if (yield from self._scan.peek(form.close)):

@@ -5,7 +5,7 @@ Each reader proposes what it would need. The proposals are only guesses: the cal
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from mlx_fill.parsers.probes import KEY, NAME, OTHER_KEY, OTHER_NAME, OTHER_VALU
 from mlx_fill.parsers.spans import TAG, atoms, between, shared_end, shared_start
 
 _Table = dict[str, Any]
+_Render = Callable[[_Table], str]  # Gives the skeleton of one call with these arguments.
 _OBJECT = re.compile(
     rf"""("?)\{{\s*\\?["']{KEY}\\?["']\s*:\s*\\?["']{VALUE}.*?{OTHER_VALUE}\\?["']\s*\}}\1""", re.DOTALL
 )
@@ -34,12 +35,28 @@ class _Proposal:
 
 
 def derive_calls(probes: Probes, prose: Format) -> Iterator[Calls]:
+    def render(arguments: _Table) -> str:
+        return _skeleton(probes.oracle.reply([call(arguments)]) or "", prose)
+
     one, two = (_skeleton(reply, prose) for reply in (probes.one, probes.two))
     if NAME not in one:
         return
-    for proposal in (*_envelopes(one), *_objects(one), *_tags(one, probes, prose)):
+    for proposal in (*_envelopes(one), *_objects(one), *_tags(one, render)):
+        table = _around(proposal, two if OTHER_NAME in two else one, probes.prompt)
         with suppress(ValidationError):
-            yield Calls.model_validate(_around(proposal, two if OTHER_NAME in two else one, probes.prompt))
+            calls = Calls.model_validate(table)
+            yield calls
+            if calls.open:
+                yield _with_short_spellings(calls, render({}))
+
+
+def _with_short_spellings(calls: Calls, empty: str) -> Calls:
+    """For a template that leaves out the markup around the arguments when there are none."""
+    before, name, after = calls.open[0].partition("{name}")
+    rest = "".join(_marker(empty.partition(NAME)[2].removesuffix("".join(calls.section.close))))
+    kept = shared_start(after, rest)
+    short = {"open": (*calls.open, before + name + kept), "close": calls.close + _marker(rest[len(kept) :])}
+    return calls.model_copy(update=short)
 
 
 def _skeleton(reply: str, prose: Format) -> str:
@@ -87,8 +104,10 @@ def _marker(text: str) -> tuple[str, ...]:
 
 def _envelopes(one: str) -> Iterator[_Proposal]:
     flat = re.compile(rf"\{{(?!id)(?:[^{{}}]|\{{id\}})*{_OBJECT.pattern}(?:[^{{}}]|\{{id\}})*\}}", re.DOTALL)
-    with suppress(ValueError, LookupError):
-        members = json.loads(re.sub(r'(?<!")\{id\}', "0", [*flat.finditer(one)][0][0]))
+    if not (match := flat.search(one)):
+        return
+    with suppress(ValueError, KeyError):
+        members = json.loads(re.sub(r'(?<!")\{id\}', "0", match[0]))
         keys = {json.dumps(value): key for key, value in members.items()}
         id_key = keys.get('"{id}"', "")
         arguments = {
@@ -109,10 +128,7 @@ def _objects(one: str) -> Iterator[_Proposal]:
         yield _Proposal({"reader": "literals", **literals}, _LITERALS)
 
 
-def _tags(one: str, probes: Probes, prose: Format) -> Iterator[_Proposal]:
-    def render(value: object) -> str:
-        return _skeleton(probes.oracle.reply([call({KEY: value})]) or "", prose)
-
+def _tags(one: str, render: _Render) -> Iterator[_Proposal]:
     if _OBJECT.search(one) or OTHER_VALUE not in one:
         return
     head, joint = one.partition(KEY)[0], between(one, VALUE, OTHER_KEY)
@@ -120,36 +136,49 @@ def _tags(one: str, probes: Probes, prose: Format) -> Iterator[_Proposal]:
     after_key = between(one, KEY, VALUE)
     joint = joint.removesuffix(before_key)
     after_value = shared_start(joint, one.partition(OTHER_VALUE)[2].replace(OTHER_KEY, KEY))
-    written = f"{before_key}{KEY}{after_key}{VALUE}{after_value}"
-    last = written.replace(KEY, OTHER_KEY).replace(VALUE, OTHER_VALUE)
     separator = joint.removeprefix(after_value)
-    body = re.compile(re.escape(written + separator + last))
+    first = f"{before_key}{KEY}{after_key}{VALUE}{after_value}"
+    body = re.compile(
+        re.escape(first + separator + first.replace(KEY, OTHER_KEY).replace(VALUE, OTHER_VALUE))
+    )
 
-    is_quoted = after_key.endswith('"') and after_value.startswith('"') and '"{id}"' not in render(7)
+    is_quoted = after_key.endswith('"') and after_value.startswith('"') and '"{id}"' not in render({KEY: 7})
     if is_quoted:
         after_key, after_value = after_key[:-1], after_value[1:]
     key, close = before_key + KEY + after_key.rstrip(), after_value.lstrip()
-    framing = after_key.removeprefix(after_key.rstrip()), after_value.removesuffix(close)
-    # Where a string's rendering and another value's first part ways, short of the value, a type is named.
-    string = atoms(render(VALUE).partition(VALUE)[0].removesuffix('"' * is_quoted))
-    words = {}
-    for kind, value in _SAMPLES:
-        differing = [pair for pair in zip(string, atoms(render(value)), strict=False) if pair[0] != pair[1]]
-        if differing and all(word.isidentifier() for word in differing[0]):
-            words["string"], words[kind] = differing[0]
-
-    def typed(marker: str) -> tuple[str, ...]:
-        return _marker("{type}".join(marker.rsplit(words["string"], 1)) if words else marker)
-
-    table: _Table = {"reader": "tags", "key": typed(key), "close": _marker(close), "separator": separator}
-    table |= {"framing": framing, "quoted": is_quoted, "types": words or None}
-    markup = render(f"{VALUE}<&>\n{OTHER_VALUE}")
+    words = _type_words(render)
+    table: _Table = {
+        "reader": "tags",
+        "key": _marker(_typed(key, words)),
+        "close": _marker(close),
+        "separator": separator,
+        "framing": (after_key.removeprefix(after_key.rstrip()), after_value.removesuffix(close)),
+        "quoted": is_quoted,
+        "types": words or None,
+    }
+    markup = render({KEY: f"{VALUE}<&>\n{OTHER_VALUE}"})
     table["escaped"] = "&<>\"'" if "&lt;" in markup else ""
     wrapper = between(markup, KEY + after_key, VALUE), between(markup, OTHER_VALUE, after_value or "\0")
     if all(wrapper) and not is_quoted:
         table["verbatim"] = wrapper
-    array_key = key.replace(words["string"], words["array"]) if "array" in words else key
-    item = between(render([VALUE]), array_key[array_key.index(KEY) :], VALUE).strip()
+    array_key = _typed(key, words).replace("{type}", words.get("array", ""))
+    item = between(render({KEY: [VALUE]}), array_key, VALUE).strip()
     if re.search(r"\w", item):
-        table["item"] = typed(item)
+        table["item"] = _marker(_typed(item, words))
     yield _Proposal(table, body)
+
+
+def _type_words(render: _Render) -> dict[str, str]:
+    """A type is named where the renderings of a string and another value first differ, before the value."""
+    string = atoms(render({KEY: VALUE}).partition(VALUE)[0])
+    words = {}
+    for kind, value in _SAMPLES:
+        pairs = zip(string, atoms(render({KEY: value})), strict=False)
+        differing = next((pair for pair in pairs if pair[0] != pair[1]), None)
+        if differing and all(word.isidentifier() for word in differing):
+            words["string"], words[kind] = differing
+    return words
+
+
+def _typed(marker: str, words: dict[str, str]) -> str:
+    return re.sub(rf"(?s)(.*)\b{words['string']}\b", r"\1{type}", marker) if words else marker

@@ -104,13 +104,11 @@ class Parser:
         turn, syntax = self._turn, self._syntax
         for end in syntax.ends.whole.finditer(tail):
             tail = end.string[end.end() :]
-        header = _TURN_HEADER.match(syntax.alphabet.decode(tail))
-        marker = syntax.prose[Mode.DROPPED].whole.search(tail)
-        if marker and not tail[: marker.start()].endswith("`"):
-            self._read(tail[marker.start() :])
-            turn.scan.floor = len(tail) - marker.start()
-        elif header:
-            turn.channel.write(header.string[header.end() :])
+        marker = syntax.prose[Mode.DROPPED].growing.search(tail)
+        start = marker.start() if marker and not tail[: marker.start()].endswith("`") else len(tail)
+        turn.channel.write(_TURN_HEADER.sub("", syntax.alphabet.decode(tail[:start]), count=1))
+        self._read(tail[start:])
+        turn.scan.floor = len(tail) - start
         turn.content.forget()
         turn.reasoning.forget()
         # A call that the prompt has begun is reported whole, or its deltas would not be JSON.

@@ -146,6 +146,9 @@ class Schema:
         return node
 
 
+NO_SCHEMA = Schema({}, None)
+
+
 def _get(node: Node, keyword: str, kind: type) -> Any:
     """A keyword's value, unless the client sent one of the wrong type."""
     value = node.get(keyword)

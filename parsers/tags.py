@@ -7,12 +7,11 @@ from mlx_fill.configs.format import Tags
 from mlx_fill.parsers.literals import MAX_DEPTH
 from mlx_fill.parsers.markers import Found, Markers, opener, through
 from mlx_fill.parsers.scanner import Broken, Scanner, Step
-from mlx_fill.parsers.schema import Schema
+from mlx_fill.parsers.schema import NO_SCHEMA, Schema
 from mlx_fill.parsers.values import Hint, TextValue
 from mlx_fill.parsers.writer import Writer, quoted
 
 _ENTITIES = (("&amp;", "&"), ("&lt;", "<"), ("&gt;", ">"), ("&quot;", '"'), ("&apos;", "'"), ("&#39;", "'"))
-_UNTYPED = Schema({}, None)
 
 
 def entities(escaped: str) -> dict[str, str]:
@@ -97,7 +96,7 @@ class TagReader:
                 yield from self._value(tag, self._schema.member(key), depth=0)
                 out.end_value()
             else:
-                yield from TagReader(scan, self._syntax, Writer(), _UNTYPED)._value(found, _UNTYPED, 0)
+                yield from TagReader(scan, self._syntax, Writer(), NO_SCHEMA)._value(found, NO_SCHEMA, 0)
             tag = None
         if not found and scan.truncated:
             raise Broken
@@ -110,11 +109,10 @@ class TagReader:
             return None
         if found := (yield from scan.peek(syntax.key)):
             self._out.key = self._key(found)
-        if self._tags.stray_text:
-            start = scan.tell()
+        # After a mere mention of the opener, all the rest of the reply would pass for stray text.
+        if self._tags.stray_text and self._schema.node is not None:
             if (found := (yield from scan.until(syntax.outer, len))) or scan.truncated:
                 return found
-            scan.seek(start)
         elif found := (yield from scan.peek(syntax.outer)):
             return found
         raise Broken
@@ -128,6 +126,8 @@ class TagReader:
         return following
 
     def _key(self, tag: Found) -> str:
+        if tag.kind == "item" and (as_key := self._syntax.key.whole.match(tag.text)):
+            tag = self._syntax.key.found(as_key)  # The marker of an item may be that of a key called so.
         key = unescape(tag.slots.get("key", ""), self._syntax.escaped)
         return key if key == key.strip() or self._schema.member(key).node is not None else key.strip()
 
@@ -164,9 +164,7 @@ class TagReader:
             if is_list:
                 yield from self._value(tag, schema.item(count), depth)
             else:
-                # A key may be spelled like the marker of an item.
-                as_key = self._syntax.key.whole.match(tag.text)
-                key = self._key(self._syntax.key.found(as_key) if as_key else tag)
+                key = self._key(tag)
                 out.write(f"{quoted(key)}: ")
                 yield from self._value(tag, schema.member(key), depth)
             count += 1
@@ -200,7 +198,7 @@ class TagReader:
     def _closes(self, tag: Found, close: Found, depth: int) -> Step[bool]:
         """A closing tag ends a value only if the structure after it agrees."""
         scan, syntax, start = self._scan, self._syntax, self._scan.tell()
-        if close.slots.get("key", "") not in tag.text:
+        if "key" in close.slots and self._key(close) != self._key(tag):
             return False
         if not (yield from self._gap()):
             return not scan.truncated

@@ -32,12 +32,11 @@ def run(args: argparse.Namespace) -> None:
     if args.chunk is not None and args.chunk < 1:
         raise UserError("--chunk must be at least 1")
     tools = read_tools(args.tools) if args.tools else ()
-    if args.format is None:
-        format, tail = _detect(args.chat_template, needs_calls=bool(tools))
-    else:
-        format, tail = load_format(args.format), ""
+    format, prompt = (
+        _detect(args.chat_template, bool(tools)) if args.chat_template else (load_format(args.format), "")
+    )
     text = _decode(sys.stdin.buffer.read(), "standard input")
-    parser = Parser(format, tools, prompt_tail=tail, in_reasoning=args.in_reasoning)
+    parser = Parser(format, tools, prompt_tail=_opened(prompt, format, text), in_reasoning=args.in_reasoning)
     size = args.chunk or len(text) or 1
     events = [
         event for start in range(0, len(text), size) for event in parser.feed(text[start : start + size])
@@ -53,7 +52,7 @@ def _decode(data: bytes, origin: object) -> str:
 
 
 def _detect(path: Path, needs_calls: bool) -> tuple[Format, str]:
-    """The template's format, and the opener of a call if its prompt ends with one."""
+    """The template's format, and a prompt from it."""
     from mlx_fill.server.prompt.template import ChatTemplate  # transformers takes a second to import.
 
     try:
@@ -63,8 +62,15 @@ def _detect(path: Path, needs_calls: bool) -> tuple[Format, str]:
     detection = detect_format(oracle, known_formats())
     if needs_calls and not detection.reads_calls:
         raise UserError(f"{path}: {detection.reason}")
-    openers = [opener(marker) for calls in detection.format.calls for marker in calls.open]
-    return detection.format, next((text for text in openers if text and oracle.prompt.endswith(text)), "")
+    return detection.format, oracle.prompt
+
+
+def _opened(prompt: str, format: Format, output: str) -> str:
+    """The marker that the prompt ends with. Reasoning may be switched off, unless the output closes it."""
+    markers = [opener(marker) for calls in format.calls for marker in calls.open]
+    if any(close in output for close in format.reasoning.close):
+        markers += format.reasoning.open
+    return next((marker for marker in markers if marker and prompt.rstrip().endswith(marker.strip())), "")
 
 
 def _as_json(message: Message) -> dict[str, Any]:

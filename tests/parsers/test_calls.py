@@ -117,7 +117,8 @@ def test_a_forgotten_closing_tag_is_supplied_at_the_next_declared_key():
 
 
 def test_a_key_without_a_value_does_not_leak_into_the_next_call():
-    text = "<tool_call>tide<arg_key>port</arg_key></tool_call><tool_call>tide<arg_value>x</arg_value></tool_call>"
+    text = "<tool_call>tide<arg_key>port</arg_key></tool_call>"
+    text += "<tool_call>tide<arg_value>x</arg_value></tool_call>"
     assert calls_of(read("poolside", text)) == [("tide", {}), ("tide", {})]
 
 
@@ -162,6 +163,13 @@ def test_loose_json_is_made_valid(arguments, expected):
 def test_what_breaks_down_comes_back_as_text(name, text):
     message = read(name, text)
     assert (message.content, message.calls) == (text, ())
+
+
+@every_format
+def test_a_mention_of_the_opener_does_not_swallow_the_call_after_it(name):
+    text = written(name, CORK)
+    mention = f"I use {text[: text.index('tide')]} here and now.\n"
+    assert calls_of(read(name, mention.replace('"', "").replace("`", "") + text)) == [CORK]
 
 
 def test_a_good_call_after_a_broken_one_is_read():

@@ -33,7 +33,7 @@ def cited_text(chance, legacy):
         opening = f"<co: {sources}>" if legacy else "<co>"
         span = words.replace("<", "")  # melody loses this character in a citation.
         pieces.append(chance.choice([words, f"{opening}{span}</co: {sources}>"]))
-    return " ".join(["So", *pieces] if legacy else pieces)
+    return " ".join(pieces)
 
 
 def by_melody(name, text):
@@ -72,6 +72,7 @@ def test_generated_outputs_agree_with_melody(name):
         text = written(
             name, *calls, content=content, reasoning="Hm." if legacy else cited_text(chance, legacy)
         )
+        text = text.replace("Grounded answer: ", "Grounded answer:")  # melody keeps this space.
         ours = read(name, text, [Tool("tide"), Tool("moon")])
         assert (ours.content, ours.reasoning, ours.citations, calls_of(ours)) == by_melody(name, text), text
 

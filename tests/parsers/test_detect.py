@@ -16,7 +16,7 @@ FRAME = """
 {%- if add_generation_prompt %}<|assistant|>{% endif %}"""
 EACH = "{% for k, v in args.items() %}"
 RAW = "{{ v if v is string else v | tojson }}"
-ARGUMENTS = {"text": " 0071 <b>'é' \"x\"\n", "days": 3, "more": {"all": True, "ports": ["Cork"]}}
+ARGUMENTS = {"text": " 0071 <b>'é'</t></b> \"x\"\n", "days": 3, "more": {"all": True, "ports": ["Cork"]}}
 
 
 def detect(source):
@@ -28,9 +28,12 @@ def detect(source):
     "call",
     [
         '<do>{{ {"input": args, "id": call.id, "tool": name} | tojson }}</do>',
-        '<do>{{ {"type": "function", "function": {"name": name, "arguments": args | tojson} } | tojson }}</do>',
+        '<do>{{ {"id": call.id, "function": {"name": name, "arguments": args | tojson} } | tojson }}</do>',
         "<|call|>function<|sep|>{{ name }}\n```json\n{{ args | tojson(indent=2) }}\n```<|done|>",
         "<function={{ name }}>{{ args | tojson }}</function>",
+        "{{ '<|calls|>' if loop.first }}<|call|>{{ call.id }}<|to|>{{ name }}<|with|>{{ args | tojson }}",
+        "<do><to>{{ name }}</to>{% if args %}<with>{{ args | tojson }}</with>{% endif %}</do>",
+        '<c n="{{ name }}">' + EACH + '<a t="{{ v is string }}" k="{{ k }}">' + RAW + "</a>{% endfor %}</c>",
         "{{ '\\n' }}Action: {{ name }}\nAction Input: {{ args }}",
         "[CALL]{{ name }}("
         + EACH

@@ -1,10 +1,15 @@
 """Reasoning, content, the prompt's tail, control tokens and the position."""
 
+import re
+
 import pytest
 
+from mlx_fill.configs.format import Answer, Format
 from mlx_fill.parsers import Parser, parse
 from mlx_fill.parsers.events import Position, Section, Text
 from mlx_fill.parsers.message import Message, collect
+from mlx_fill.parsers.spans import TAG
+from mlx_fill.parsers.syntax import strings_of
 from tests.parsers.support import FORMATS, TOOLS, calls_of, read, stream, written
 
 CORK = ("tide", {"port": "Cork"})
@@ -100,6 +105,20 @@ def test_a_marker_that_is_a_control_token_counts_only_as_that_token():
     pieces = [spelled, "<pad>", "<|tool_call>", "call:tide{port:", '<|"|>', spelled, "<pad>", '<|"|>', "}"]
     message = collect(stream("gemma4", [*pieces, "<tool_call|>"], special=special))
     assert (message.content, calls_of(message)) == (spelled, [("tide", {"port": spelled + "<pad>"})])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_control_tokens_give_the_same_message_as_their_text(name):
+    text = written(name, CORK, ("clock", {}), content="Looking.", reasoning="Which port?")
+    pieces = re.split(f"({TAG})", text)
+    special = frozenset(pieces[1::2]) & set(re.findall(TAG, " ".join(strings_of(FORMATS[name]))))
+    assert collect(stream(name, pieces, special=special)) == read(name, text)
+
+
+def test_a_marker_that_the_prompt_began_is_finished_by_the_reply():
+    format = Format(name="", content=Answer(open=">>>all\n"))
+    assert read(format, "all\nHello", prompt_tail=HEADER + ">>>").content == "Hello"
+    assert read(format, "Hello", prompt_tail=HEADER + ">>>").content == "Hello"
 
 
 def test_tag_names_between_control_tokens_stay_ordinary_words():

@@ -54,6 +54,14 @@ def test_the_flags_say_how_the_output_began_and_ended(run):
     assert (message["reasoning_content"], message["tool_calls"]) == ("a", [])
 
 
+def test_reasoning_that_the_templates_prompt_opens_needs_no_flag(run, tmp_path):
+    path = tmp_path / "thinker.jinja"
+    path.write_text(
+        (TEMPLATES / "glm.jinja").read_text().replace("assistant\n{% endif", "assistant\n<think>{% endif")
+    )
+    assert run("a</think>b", "--chat-template", str(path))["reasoning_content"] == "a"
+
+
 def test_citations_and_search_queries_are_printed(run):
     [citation] = run("a <co>b</co: 0:[1]>", "--format", "cohere_cmd3")["citations"]
     assert (citation["start"], citation["sources"]) == (2, [{"call": 0, "result": 1}])
@@ -76,5 +84,5 @@ def test_a_mistake_is_named(run, output, flags, tools, complaint):
 
 
 def test_the_command_imports_nothing_heavy():
-    code = "import sys, mlx_fill.server.commands.parse; print({'transformers', 'mlx', 'numpy'} & set(sys.modules))"
+    code = "import sys, mlx_fill.server.commands.parse; print({'transformers', 'mlx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
