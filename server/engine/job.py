@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Literal
 
 from mlx_fill.parsers.events import Event
@@ -28,6 +29,17 @@ class Limits:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
+
+
+class Mark(Enum):
+    """Why a later prompt may part from this sequence at some position."""
+
+    OPENING = "opening"  # The system prompt and tools end: other conversations start from here.
+    QUESTION = "question"  # The last user message ends: templates later drop the reasoning after it.
+    TURN = "turn"  # The last tool result ends.
+    FORK = "fork"  # Another prompt has already parted here.
+    SECTION = "section"  # Reasoning ends or a call begins: history may spell what follows differently.
+    RECENT = "recent"  # Near the reply's end, which history may trim.
 
 
 @dataclass(frozen=True, slots=True)

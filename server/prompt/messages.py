@@ -18,7 +18,7 @@ def reshape(messages: Sequence[Message], quirks: Quirks) -> list[Json]:
         messages = plain_tools.as_text(messages)
     if not quirks.parallel_calls:
         messages = list(_one_call_a_turn(messages))
-    messages = list(_fit_roles(messages, quirks))
+    messages = _fit_roles(messages, quirks)
     names = {call.id: call.name for message in messages for call in message.calls}
     return [_as_json(message, names, quirks) for message in messages]
 
@@ -67,7 +67,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
                 yield results[call.id]
 
 
-def _fit_roles(messages: Sequence[Message], quirks: Quirks) -> Iterator[Message]:
+def _fit_roles(messages: Sequence[Message], quirks: Quirks) -> list[Message]:
     fitted: list[Message] = []
     for message in messages:
         previous = fitted[-1].role if fitted else None
@@ -92,15 +92,16 @@ def _fit_roles(messages: Sequence[Message], quirks: Quirks) -> Iterator[Message]
             fitted.append(message)
     if quirks.needs_user and all(message.role == "system" for message in fitted):
         fitted.append(Message("user"))
-    return iter(fitted)
+    return fitted
 
 
 def _fit_aside(message: Message, quirks: Quirks) -> list[Message]:
     """Keep the words that came with a call, under a template that would drop them or raise."""
     if message.reasoning and not quirks.reasoning_with_content:
         return [replace(message, content="", reasoning=_join(message.reasoning, message.content))]
-    if not quirks.content_with_calls and quirks.repeats_roles:
-        return [replace(message, calls=()), Message("assistant", calls=message.calls)]
+    if not quirks.content_with_calls:
+        between = [] if quirks.repeats_roles else [Message("user", "Go on.")]
+        return [Message("assistant", message.content), *between, replace(message, content="")]
     return [message]
 
 
@@ -110,7 +111,7 @@ def _join(first: str, second: str) -> str:
 
 def _as_json(message: Message, names: dict[str, str], quirks: Quirks) -> Json:
     result: Json = {"role": message.role, "content": message.content}
-    if message.reasoning and quirks.reasoning_key:
+    if message.reasoning:
         result[quirks.reasoning_key] = message.reasoning
     if message.calls:
         result["tool_calls"] = [_call_as_json(call, quirks.string_arguments) for call in message.calls]

@@ -26,7 +26,7 @@ class Quirks:
     named_ids: bool  # Ids have the form functions.NAME:N.
     parallel_calls: bool
     content_with_calls: bool
-    reasoning_key: str | None
+    reasoning_key: str
     reasoning_with_content: bool  # Takes both on a message that has calls.
     user_after_result: bool
 
@@ -60,7 +60,7 @@ def find_quirks(attempt: Attempt) -> Quirks:
             for rest in ([call | {key: "probe_thought"}, result], [reply | {key: "probe_thought"}])
             if "probe_thought" in attempt([user, *rest], tools)
         ),
-        None,
+        _REASONING_KEYS[0],
     )
     spoken = call | {"content": "probe_aside"}
     listing = attempt([user], tools)
@@ -74,11 +74,12 @@ def find_quirks(attempt: Attempt) -> Quirks:
         dumps_schemas=json.dumps(tools[0]["function"]["parameters"]) in listing,
         writes_calls="probe_value0" in loop and result["content"] in loop,
         string_arguments=strings,
-        named_ids="functions.probe_tool:0" in history or "probe_tool" not in history.partition("probe_value0")[0],
+        named_ids="functions.probe_tool:0" in history
+        or "probe_tool" not in history.partition("probe_value0")[0],
         parallel_calls="probe_value1" in both,
         content_with_calls="probe_aside" in attempt([user, spoken, result], tools),
         reasoning_key=reasoning_key,
-        reasoning_with_content=bool(attempt([user, spoken | {reasoning_key or "": "probe_thought"}], tools)),
+        reasoning_with_content=bool(attempt([user, spoken | {reasoning_key: "probe_thought"}], tools)),
         user_after_result=shows(user, call, result, again),
     )
 
@@ -90,7 +91,10 @@ def _say(role: str, number: int) -> Json:
 def _tool() -> Json:
     properties = {"probe_key": {"type": "string", "description": "A key."}}
     parameters = {"type": "object", "properties": properties, "required": ["probe_key"]}
-    return {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": "probe_tool", "description": "A tool.", "parameters": parameters},
+    }
 
 
 def _calls(count: int, as_string: bool) -> Json:

@@ -71,7 +71,9 @@ def _infer(node: Any, root: Json) -> Any:
             return _JSON_TYPES.get(type(values[0]), "string")
         if "properties" in node or "items" in node:
             return "object" if "properties" in node else "array"
-        pending += [branch for key in _UNIONS if isinstance(node.get(key), list) for branch in node[key][::-1]]
+        pending += [
+            branch for key in _UNIONS if isinstance(node.get(key), list) for branch in node[key][::-1]
+        ]
         if isinstance(node.get("$ref"), str):
             target: Any = root
             for step in node["$ref"].split("/")[1:]:

@@ -25,6 +25,10 @@ class ChatTemplate:
         self.source = source
         self._variables = {"bos_token": "", "eos_token": "", **special_tokens}
         greeting = [{"role": "user", "content": _GREETING.content}]
+        # Templates written only for tool use loop over `tools` without asking whether there are any.
+        self._no_tools: list[Json] | None = None
+        if not self._attempt(greeting, None):
+            self._no_tools = []
         self.quirks = find_quirks(self._attempt)
         try:
             self.render([_GREETING])
@@ -42,14 +46,18 @@ class ChatTemplate:
     ) -> str:
         """`open_reply` ends the text with the generation prompt. Raises `RequestError`."""
         if tools and not (self.quirks.lists_tools and self.quirks.writes_calls):
-            messages = plain_tools.declare(messages, schemas.declare(tools, schemas.Detail.AS_SENT), self._example)
+            messages = plain_tools.declare(
+                messages, schemas.declare(tools, schemas.Detail.AS_SENT), self._example
+            )
             tools = ()
         shaped = reshape(messages, self.quirks)
         first = schemas.Detail.AS_SENT if self.quirks.dumps_schemas else schemas.Detail.TYPED
-        attempts = [schemas.Detail(level) for level in range(first, len(schemas.Detail))] if tools else [first]
+        attempts = (
+            [schemas.Detail(level) for level in range(first, len(schemas.Detail))] if tools else [first]
+        )
         for detail in attempts:
             try:
-                return self._render(shaped, schemas.declare(tools, detail) or None, options, open_reply)
+                return self._render(shaped, schemas.declare(tools, detail), options, open_reply)
             except Exception as error:  # A template is a foreign program, and may raise anything.
                 failure = error
         raise RequestError(f"The chat template cannot render this: {failure}", "messages") from failure
@@ -69,9 +77,14 @@ class ChatTemplate:
         return call[_shared_opening(call, answer) :].removesuffix(answer.rpartition("?")[2]).strip()
 
     def _render(
-        self, messages: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, Any], open_reply: bool
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        options: Mapping[str, Any],
+        open_reply: bool,
     ) -> str:
-        arguments: Json = {**self._variables, **options, "tools": tools, "add_generation_prompt": open_reply}
+        arguments: Json = {**self._variables, **options, "add_generation_prompt": open_reply}
+        arguments["tools"] = tools or self._no_tools
         return render_jinja_template([list(messages)], chat_template=self.source, **arguments)[0][0]
 
     def _attempt(

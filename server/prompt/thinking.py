@@ -49,7 +49,9 @@ def find_thinking(source: str, prompt: Callable[[Json], str]) -> Thinking:
                 break
     for variable in _EFFORT_VARIABLES:
         words = [word for word in _EFFORTS[1:] if word in ("low", "medium", "high") or _quotes(source, word)]
-        prompts = {word: text for word in words if variable in source and (text := prompt(on | {variable: word}))}
+        prompts = {
+            word: text for word in words if variable in source and (text := prompt(on | {variable: word}))
+        }
         if len(set(prompts.values())) > 1:
             return Thinking(on, off, {word: {variable: word} for word in prompts})
     return Thinking(on, off, {})

@@ -1,0 +1,245 @@
+"""Guesses the rest of a tool call: its markup, its likely keys, and values taken from the user's words."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from mlx_fill.fill.echo import escape
+from mlx_fill.fill.guess import Span
+from mlx_fill.fill.habits import Habits, Phrase, phrases, stems
+from mlx_fill.fill.skeleton import Skeletons
+from mlx_fill.parsers.events import Position, Section
+from mlx_fill.parsers.schema import enum_values, value_types
+from mlx_fill.parsers.tools import Tool
+
+_FOCUS_CHARS = 6_000  # Values are looked for in this much of the latest messages.
+_MOST_KEYS = 8
+_SOURCE = "skeleton"
+
+
+class CallSource:
+    def __init__(
+        self,
+        skeletons: Skeletons,
+        habits: Habits,
+        tools: Mapping[str, Tool],
+        focus: str,
+        last_tool: str | None,
+    ) -> None:
+        """`focus` is what the reply answers; `last_tool` is set if that is this tool's result."""
+        self._skeletons = skeletons
+        self._habits = habits
+        self._tools = tools
+        self._focus = focus[:_FOCUS_CHARS]
+        self._after_result = last_tool is not None
+        self._cues = {f"after {last_tool}"} if last_tool else stems(focus[:400] + " " + focus[-200:])
+        self._phrases = list(phrases(self._focus))
+        self._used: set[str] = set()
+        self._value: tuple[object, int] = (None, 0)  # Which value is open, and where its key ended.
+
+    @cached_property
+    def _ranked(self) -> tuple[list[str], bool]:
+        return self._habits.rank_tools(self._cues)
+
+    def suggest(self, written: bytearray, position: Position) -> list[Span]:
+        if position.section is Section.REASONING:
+            return []
+        if position.section is Section.CONTENT:
+            return self._open(written, position)
+        if position.tool is None:
+            return self._name(written)
+        if position.key is None:
+            return self._next_key(written, position.tool, position.keys)
+        return self._in_value(written, position, position.tool, position.key)
+
+    def close_value(self, position: Position) -> list[Span]:
+        """What follows if the open value ends now."""
+        if position.tool is None or position.key is None:
+            return []
+        return self._rest(position.tool, (*position.keys, position.key), "copied")
+
+    def learn(self, name: str, arguments: Mapping[str, object]) -> None:
+        self._habits.learn_tool(self._cues, name)
+        self._habits.learn_keys(name, list(arguments)[:_MOST_KEYS])
+        for key, value in list(arguments.items())[:_MOST_KEYS]:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            self._habits.learn_value(name, key, text, self._phrases)
+            self._used.add(text)
+
+    def _open(self, written: bytearray, position: Position) -> list[Span]:
+        preamble, opener = self._skeletons.preamble, self._skeletons.opener
+        if begun := _overlap(written, opener):
+            first = Span(opener[begun:], _SOURCE, "opener", 0.3, begun)
+        elif not position.calls and (preamble.startswith(written) or _ends_like(written, preamble)):
+            done = len(written) if preamble.startswith(written) else len(preamble.rstrip())
+            lead = preamble[done:] if preamble.startswith(written) or not written[-1:].isspace() else b""
+            first = Span(
+                lead + opener,
+                _SOURCE,
+                ("call", self._after_result, self._ranked[1]),
+                0.4 if self._after_result else 0.7,
+            )
+        else:
+            return []
+        return [first, *self._from_name(b"")]
+
+    def _name(self, written: bytearray) -> list[Span]:
+        opener = self._skeletons.opener
+        at = written.rfind(opener[-6:], -120)
+        if at >= 0 and (spans := self._from_name(bytes(written[at + len(opener[-6:]) :]))):
+            return spans
+        done, depth = _resume(written, opener)
+        return [Span(opener[done:], _SOURCE, "markup", 0.5, depth), *self._from_name(b"")] if depth else []
+
+    def _from_name(self, begun: bytes) -> list[Span]:
+        ranked, clear = self._ranked
+        for name in ranked:
+            spelled = name.encode()
+            if spelled.startswith(begun):
+                span = Span(
+                    spelled[len(begun) :], _SOURCE, ("name", clear), 0.85 if clear else 0.4, len(begun)
+                )
+                return [span, *self._rest(name, (), "name")]
+        return []
+
+    def _next_key(self, written: bytearray, name: str, keys: tuple[str, ...]) -> list[Span]:
+        """Between values: take up the likeliest joint that fits what is written."""
+        options, _ = self._habits.rank_keys(name, keys)
+        best: tuple[int, int, str | None] = (0, 0, None)
+        for key in options[:_MOST_KEYS]:
+            done, depth = _resume(written, b"".join(self._skeletons.joint(name, _last(keys), key)))
+            if depth > best[0]:
+                best = (depth, done, key)
+        depth, done, key = best
+        return _skip(self._rest(name, keys, "ended", [key]), done, depth) if depth else []
+
+    def _in_value(self, written: bytearray, position: Position, name: str, key: str) -> list[Span]:
+        keys = (*position.keys, key)
+        joint = self._skeletons.joint(name, _last(position.keys), key)
+        lead = joint.key + joint.after_key
+        if self._value[0] != (position.calls, keys):
+            if 0 < (begun := _overlap(written, lead)) < len(lead) and begun >= len(joint.key):
+                return [
+                    Span(lead[begun:], _SOURCE, "markup", 0.9, begun),
+                    *self._value_and_rest(name, keys, b""),
+                ]
+            at = written.rfind(lead, -2_000)
+            self._value = ((position.calls, keys), at + len(lead) if at >= 0 else len(written))
+        start = self._value[1]
+        if len(written) - start <= _FOCUS_CHARS and (
+            spans := self._value_and_rest(name, keys, bytes(written[start:]))
+        ):
+            return spans
+        # The value may be over: the parser cannot say so until more of the markup is written.
+        rest = self._rest(name, keys, "unknown")
+        begun = _overlap(written, b"".join(span.text for span in rest[:2]))
+        return _skip(rest, begun, begun) if len(written) > start else []
+
+    def _rest(
+        self, name: str, keys: tuple[str, ...], how: str, options: Sequence[str | None] = ()
+    ) -> list[Span]:
+        """From the end of the last of these keys' values."""
+        ranked, seen = self._habits.rank_keys(name, keys)
+        key = (options or ranked)[0]
+        joint = self._skeletons.joint(name, _last(keys), key)
+        prior = {"unknown": 0.15, "copied": 0.6}.get(how, 0.9 if seen else 0.75)
+        spans = [Span(joint.before_key, _SOURCE, ("joint", how, seen), prior)]
+        if key is None or not joint.key:
+            return spans
+        spans.append(Span(joint.key + joint.after_key, _SOURCE, ("key", seen), 0.95 if seen else 0.8))
+        return spans + (self._value_and_rest(name, (*keys, key), b"") if len(keys) < _MOST_KEYS else [])
+
+    def _value_and_rest(self, name: str, keys: tuple[str, ...], begun: bytes) -> list[Span]:
+        for text, how, prior in self._values(name, keys, begun.decode(errors="ignore")):
+            spelled = (escape(text) if self._skeletons.escapes else text).encode(errors="replace")
+            if spelled.startswith(begun):
+                span = Span(
+                    spelled[len(begun) :], "echo", ("value", how), max(prior, 0.7 * bool(begun)), len(begun)
+                )
+                return [span, *self._rest(name, keys, "word" if how == "word" else "value")]
+        return []
+
+    def _values(self, name: str, keys: tuple[str, ...], begun: str) -> Iterator[tuple[str, str, float]]:
+        """(text, how it was found, prior), likeliest first."""
+        key, parameters = keys[-1], self._tools[name].parameters
+        last, repeated = self._habits.last_value.get((name, key)) or ("", False)
+        choices = [v if isinstance(v, str) else json.dumps(v) for v in enum_values(parameters, key)[:64]]
+        yield from ((choice, "named", 0.8) for choice in choices if choice.lower() in self._focus.lower())
+        if repeated:
+            yield last, "repeat", 0.7
+        if not choices:
+            yield from self._from_phrases(name, keys, bool(begun))
+        if last and (begun or choices):
+            yield last, "last", 0.4
+        yield from ((choice, "choice", 1 / len(choices)) for choice in choices)
+        if 0 < len(begun) < 60:
+            if hit := re.search(rf"(?<!\w){re.escape(begun)}(?:\w+|(?=[.?!,]?(?:\s|\Z)))", self._focus):
+                yield hit[0], "word", 0.6
+
+    def _from_phrases(
+        self, name: str, keys: tuple[str, ...], begun: bool
+    ) -> Iterator[tuple[str, str, float]]:
+        types = value_types(self._tools[name].parameters, keys[-1])
+        numeric = bool(types) and types <= {"integer", "number", "null"}
+        if not (numeric or "string" in types or not types):
+            return
+        habits = [self._habits.last_phrase.get((name, key)) for key in keys]
+        habit = habits[-1]
+
+        def fit(phrase: Phrase) -> int:
+            if habit is None:
+                return 0
+            return 2 * (phrase.shape == habit.shape) + (phrase.after == habit.after)
+
+        fitting = [p for p in self._phrases if (p.shape == "number") == numeric or begun]
+        # Earlier keys that take the same shape of phrase have taken the first ones.
+        taken = sum(
+            other is not None and habit is not None and other.shape == habit.shape for other in habits[:-1]
+        )
+        fitting = fitting[taken:] + fitting[:taken]
+        for phrase in sorted(fitting, key=lambda p: (p.text in self._used, -fit(p))):
+            yield (
+                phrase.text,
+                f"fit {fit(phrase)} of {min(len(fitting), 2)}",
+                (0.35, 0.35, 0.7, 0.85)[fit(phrase)],
+            )
+
+
+def _last(keys: Sequence[str]) -> str | None:
+    return keys[-1] if keys else None
+
+
+def _ends_like(written: bytearray, preamble: bytes) -> bool:
+    """Whether the reply has just written the preamble's last marker."""
+    return bool(preamble.strip()) and written[-64:].rstrip().endswith(preamble.split()[-1])
+
+
+def _overlap(written: bytearray, text: bytes) -> int:
+    """The length of the longest start of `text` with which `written` ends."""
+    if not written:
+        return 0
+    at = len(text)
+    while (at := text.rfind(written[-1:], 0, at)) >= 0:
+        if written.endswith(text[: at + 1]):
+            return at + 1
+    return 0
+
+
+def _resume(written: bytearray, text: bytes) -> tuple[int, int]:
+    """(end, length) of the longest ending of `written` that occurs in `text`."""
+    found = (0, 0)
+    for size in range(1, min(len(written), len(text)) + 1):
+        if (at := text.find(written[-size:])) < 0:
+            break
+        found = (at + size, size)
+    return found
+
+
+def _skip(spans: list[Span], done: int, depth: int) -> list[Span]:
+    """The spans without their first `done` bytes, of which `depth` were seen written."""
+    for at, span in enumerate(spans):
+        if done < len(span.text):
+            return [span._replace(text=span.text[done:], depth=min(done, depth)), *spans[at + 1 :]]
+        done -= len(span.text)
+    return []

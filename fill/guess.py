@@ -1,0 +1,36 @@
+"""What guess sources see and what they offer."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from mlx_fill.parsers.events import Position
+
+
+class Span(NamedTuple):
+    """Text that may come next. Spans of one `kind` are right about equally often, which is learned."""
+
+    text: bytes
+    source: str
+    kind: Hashable
+    prior: float  # The chance of its first token, until there is experience of the kind.
+    depth: int = 0  # Bytes of it already written. The deeper a span, the surer its next token.
+    whole: bool = False  # What it copies ends here.
+
+
+class Source(Protocol):
+    def suggest(self, written: bytearray, position: Position) -> list[Span]:
+        """Spans that continue the reply, one after the other. Takes the same time at any context length."""
+
+
+@dataclass(frozen=True, slots=True)
+class Guess:
+    """Tokens to verify, each with its chance of being right if those before it are."""
+
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()
+    sources: Sequence[str] = ()
+    price: float = field(default=0.0, kw_only=True)  # Of making each token, in single steps.
+
+    def cut(self, width: int) -> "Guess":
+        return Guess(self.tokens[:width], self.chances[:width], self.sources[:width], price=self.price)

@@ -1,0 +1,101 @@
+"""Picks among the sources' spans, turns them into tokens with odds, and learns from what the model wrote."""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+
+from mlx_fill.fill.calls import CallSource
+from mlx_fill.fill.guess import Guess, Source, Span
+from mlx_fill.fill.odds import Odds
+from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers.events import Position
+
+MAX_WIDTH = 64
+_DEPTHS = (1, 8, 12, 16, 24, 48, 96)  # Bytes; odds are kept for each range between these.
+_COPY_PRIORS = (0.1, 0.15, 0.3, 0.45, 0.6, 0.8, 0.93, 0.97)
+_CONTEXT_TOKENS = 2  # Written tokens that go through the tokenizer with a guess.
+
+
+class Guesser:
+    def __init__(
+        self, vocabulary: Vocabulary, odds: Odds, copiers: Sequence[Source], calls: CallSource | None
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._odds = odds
+        self._sources = [*copiers, calls] if calls else copiers
+        self.calls = calls
+        self.written = bytearray()
+        self._recent: list[bytes] = []
+        self._spans: list[Span] = []
+        self._offset = 0  # Bytes of the spans that have come true.
+
+    def advance(self, token: int) -> None:
+        """The last spans are scored whether or not they were verified, so learning costs no width."""
+        piece = self._vocabulary.pieces[token]
+        self.written += piece
+        self._recent = [*self._recent, piece][-_CONTEXT_TOKENS:]
+        expected = b"".join([span.text for span in self._spans])[self._offset :]
+        if expected:
+            right = expected.startswith(piece)
+            # A wrong token is held against the span in which it went wrong.
+            agreed = next(
+                (n for n, (a, b) in enumerate(zip(piece, expected, strict=False)) if a != b), len(piece) - 1
+            )
+            if right or not piece.startswith(expected):
+                self._odds.record(self._grade(self._offset, self._offset + agreed + 1)[1], right)
+            self._offset += len(piece)
+            if not right:
+                self._spans = []
+
+    def propose(self, position: Position, floor: float) -> Guess:
+        """Nothing if the first token's chance is under `floor`."""
+        best: list[Span] = []
+        best_chance = -1.0
+        for source in self._sources:
+            spans = source.suggest(self.written, position)
+            if spans and spans[-1].whole and self.calls:
+                spans += self.calls.close_value(position)
+            if spans := [span for span in spans if span.text]:
+                # The call's own markup knows how the call goes on, where a copy of another call only seems to.
+                chance = self._odds.chance(*_kind(spans[0], 0)) + 0.2 * (
+                    source is self.calls and not position.key
+                )
+                if chance > best_chance:
+                    best, best_chance = spans, chance
+        self._spans, self._offset = best, 0
+        if best_chance < floor:
+            return Guess()
+        text = b"".join([span.text for span in best])
+        room = 24 if best_chance < 0.4 else 4 * MAX_WIDTH
+        tokens = self._vocabulary.encode_after(
+            b"".join(self._recent), text[:room].decode(errors="ignore").encode()
+        )
+        if len(text) > room:
+            tokens = tokens[:-1]
+        chances, sources, start = [], [], 0
+        known: dict[Hashable, float] = {}
+        for token in tokens[: MAX_WIDTH - 1]:
+            if token in self._vocabulary.eos:  # Sampling it needs no pass over it.
+                break
+            end = start + len(self._vocabulary.pieces[token])
+            span, kind, prior = self._grade(start, end)
+            chances.append(known.get(kind) or known.setdefault(kind, self._odds.chance(kind, prior)))
+            sources.append(span.source)
+            start = end
+        return Guess(tokens[: len(chances)], chances, sources)
+
+    def _grade(self, start: int, end: int) -> tuple[Span, Hashable, float]:
+        """The span that a token's last byte falls in, and the token's kind and prior."""
+        at = 0
+        for span in self._spans:
+            if end <= at + len(span.text):
+                break
+            at += len(span.text)
+        return span, *_kind(span, max(0, start - at))
+
+
+def _kind(span: Span, offset: int) -> tuple[Hashable, float]:
+    level = bisect_right(_DEPTHS, span.depth + offset)
+    prior = max(span.prior, _COPY_PRIORS[level])
+    if level and span.prior:  # A span that was chosen for a reason is nearly sure once it has begun.
+        prior = max(prior, 0.75 if span.prior == 0.5 else 0.95)
+    return (span.kind, level), prior

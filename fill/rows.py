@@ -1,0 +1,238 @@
+"""Strict rows: tokens that the template and the schema leave no choice about."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mlx_fill.fill.lru import Lru
+from mlx_fill.fill.probes import ANSWER, ProbeError, Prober, Rendering
+from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers.events import Position, Section
+from mlx_fill.parsers.schema import argument_keys
+from mlx_fill.parsers.tools import Tool
+
+Ids = tuple[int, ...]
+Kind = Literal["scaffold", "name", "key", "close", "turn end"]
+
+_LONGEST_SPAN = 128  # Tokens of markup in a row; a template that writes more is doing something else.
+_MOST_KEYS = 24  # With more keys to choose from, the choice is treated as free.
+_OTHER_KEYS = ("qz", "jx")  # Stand for any key that the schema does not declare.
+_LETTER = re.compile(rb"[^\W\d_]|[\x80-\xff]")
+_END = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    trigger: Ids
+    emit: Ids
+    kind: Kind
+
+
+@dataclass(frozen=True, slots=True)
+class _Way:
+    """One legal way for the markup to go on, as far as it is fixed."""
+
+    ids: Ids
+    kind: Kind
+
+
+class Table:
+    """The rows of one place in a call. Wherever all the legal ways agree on the next tokens, there is a row."""
+
+    def __init__(self, ways: Iterable[_Way], vocabulary: Vocabulary, after_value: bool = False) -> None:
+        onward: dict[Ids, list[_Way]] = {}
+        for way in ways:
+            for cut in range(1, len(way.ids) + 1):
+                onward.setdefault(way.ids[:cut], []).append(way)
+        self._rows: dict[Ids, Row] = {}
+        for written, open_ways in onward.items():
+            # The first token after a value may have merged with the value's end.
+            trigger = written[1:] if after_value and not _has_letter(written[:1], vocabulary) else written
+            while trigger and vocabulary.pieces[trigger[0]].isspace():
+                trigger = trigger[1:]
+            if not _has_letter(trigger, vocabulary):
+                continue
+            emit: Ids = tuple(os.path.commonprefix([(*way.ids[len(written) :], _END) for way in open_ways]))
+            if trigger in self._rows:  # Two places look alike: keep what holds for both.
+                emit = tuple(os.path.commonprefix([emit, self._rows[trigger].emit]))
+            kind = open_ways[0].kind
+            if kind == "name" and len(open_ways) == len(onward[written[:1]]):
+                kind = "scaffold"
+            self._rows[trigger] = Row(trigger, tuple(token for token in emit if token != _END), kind)
+        self._longest = max(map(len, self._rows), default=0)
+        self._last_tokens = {trigger[-1] for trigger in self._rows}
+
+    def emit(self, written: Sequence[int]) -> Ids:
+        if written[-1] in self._last_tokens:
+            tail = tuple(written[-self._longest :])
+            for start in range(len(tail)):
+                if row := self._rows.get(tail[start:]):
+                    return row.emit
+        return ()
+
+    def rows(self) -> list[Row]:
+        """Those that start a run; the rest only pick one up midway."""
+        starts = [(row, self._rows.get(row.trigger[:-1])) for row in self._rows.values() if row.emit]
+        return [row for row, before in starts if not (before and before.emit)]
+
+
+class Rows:
+    """Every row for one template mode and one set of tools. Raises `ProbeError` if any tool's probe fails."""
+
+    def __init__(self, prober: Prober, vocabulary: Vocabulary, tools: Mapping[str, Tool]) -> None:
+        self._prober = prober
+        self._vocabulary = vocabulary
+        self._tools = tools
+        # The places within calls are as many as the orders of their keys, so each waits until it is reached.
+        self._places: Lru[Table] = Lru(4096)
+        self.opening = Table([way for tool in tools.values() for way in self._heads(tool)], vocabulary)
+        self.turn_end = Table(self._turn_ends(), vocabulary)
+
+    def asserted(self, written: Sequence[int], position: Position) -> Ids:
+        if not position.proven or position.key is not None:
+            return ()
+        if position.section is not Section.CALL:
+            return self.turn_end.emit(written)
+        if position.tool is None:
+            return self.opening.emit(written)
+        return self.within(position.tool, position.keys).emit(written)
+
+    def within(self, name: str, keys: tuple[str, ...]) -> Table:
+        """The rows of a call to this tool, once these keys have their values."""
+
+        def compile_table() -> Table:
+            try:
+                return Table(self._after(self._tools[name], keys), self._vocabulary, after_value=bool(keys))
+            except ProbeError:
+                return Table((), self._vocabulary)
+
+        return self._places.fetch((name, frozenset(keys), keys[-1:]), compile_table)
+
+    def _heads(self, tool: Tool) -> Iterator[_Way]:
+        """From the opener through the name, and on to the first choice or value."""
+        keys = argument_keys(tool.parameters)
+        first, other = keys.declared[:1], _OTHER_KEYS[:1]
+        if keys.closed and not keys.declared:
+            return (_Way(way.ids, "name") for way in self._closes(tool, ()))
+        if keys.closed and len(keys.declared) == 1 and keys.required:
+            return self._fixed(tool, first, first, "name")
+        return self._fixed(tool, first or _OTHER_KEYS[1:], other if keys.required else (), "name")
+
+    def _after(self, tool: Tool, written: tuple[str, ...]) -> Iterator[_Way]:
+        keys, last = argument_keys(tool.parameters), written[-1:]
+        remaining = [key for key in keys.declared if key not in written]
+        if keys.closed and len(remaining) <= _MOST_KEYS:
+            for key in remaining:
+                yield from self._fixed(tool, (*last, key), (*last, key), "key")
+        else:
+            yield from self._fixed(
+                tool, (*last, *(remaining[:1] or _OTHER_KEYS[1:])), (*last, _OTHER_KEYS[0]), "key"
+            )
+        if keys.required <= set(written):
+            yield from self._closes(tool, last)
+
+    def _fixed(
+        self, tool: Tool, keys: Sequence[str], other_keys: Sequence[str], kind: Kind
+    ) -> Iterator[_Way]:
+        """The tokens of the markup before the last key's value that a second probe does not change."""
+        real, gap = self._prober.call(tool, keys), len(keys) - 1
+        markup, other = real.gap(gap), self._prober.call(tool, other_keys, variant=True).gap(gap)
+        start, end = real.gaps[gap]
+        stretches = [(start, end)]
+        if markup != other:
+            stretches = [(start, start + _shared_words(markup, other))]
+            if keys == other_keys:  # Then only an id or a type differs, and structure may follow it.
+                stretches.append((end - _shared_words(markup[::-1], other[::-1]), end))
+        for low, high in stretches:
+            for ids in self._runs(real, low, high, (tool.name, *keys), first=gap == 0):
+                yield _Way(self._settled(ids), kind)
+
+    def _closes(self, tool: Tool, last: Sequence[str]) -> Iterator[_Way]:
+        """The call's closing markup, with a fork where another call could follow."""
+        names, gap = (tool.name, *last), len(last)
+        real, other = self._prober.call(tool, last), self._prober.call(tool, last, variant=True)
+        low, high = real.gaps[gap]
+        markup, varied = real.gap(gap), other.gap(gap)
+        if markup != varied and (id_at := _shared_words(markup, varied)):
+            yield from (
+                _Way(self._settled(ids), "close")
+                for ids in self._runs(real, low, low + id_at, names, not last)
+            )
+            return
+        runs = self._runs(real, low, high, names, not last)
+        yield from (_Way(ids, "close") for ids in runs)
+        try:
+            twice = self._prober.call(tool, last, twice=True)
+        except ProbeError:
+            return
+        for ids, more in zip(
+            runs, self._runs(twice, *twice.gaps[gap], names, not last, capped=False), strict=False
+        ):
+            yield _Way(_before_fork(ids, more), "close")
+
+    def _turn_ends(self) -> Iterator[_Way]:
+        def closing(text: bytes) -> Ids:
+            after = text.find(ANSWER.encode()) + len(ANSWER)
+            ids = [token for token, start, _ in self._prober.tokenise(text) if start >= after]
+            # Until a control token is written, the markup could be the model's prose.
+            first = next(
+                (at for at, token in enumerate(ids) if token in self._vocabulary.control_ids), len(ids)
+            )
+            return tuple(ids[first:])
+
+        ids = closing(self._prober.answer)
+        if len(ids) <= _LONGEST_SPAN:
+            yield _Way(ids, "turn end")
+            for tool in list(self._tools.values())[:1]:
+                yield _Way(_before_fork(ids, closing(self._prober.answer_and_call(tool))), "turn end")
+
+    def _runs(
+        self, real: Rendering, low: int, high: int, names: Sequence[str], first: bool, capped: bool = True
+    ) -> list[Ids]:
+        """The whole tokens between two offsets, broken at each counter."""
+        if first:
+            low = max(low, self._prober.call_start(real.text))
+        ours = [
+            hit.span()
+            for name in names
+            if re.search(r"\d", name)
+            for hit in re.finditer(re.escape(name.encode()), real.text)
+        ]
+        runs: list[list[int]] = [[]]
+        for token, start, end in self._prober.tokenise(real.text):
+            if low <= start and end <= high:
+                numeral = token not in self._vocabulary.control_ids and re.search(
+                    rb"\d", real.text[start:end]
+                )
+                if numeral and not any(left < end and start < right for left, right in ours):
+                    runs.append([])
+                else:
+                    runs[-1].append(token)
+        if capped and sum(map(len, runs)) > _LONGEST_SPAN:
+            raise ProbeError(f"the template writes over {_LONGEST_SPAN} tokens of markup in a row")
+        return [*map(self._settled, map(tuple, runs[:-1])), tuple(runs[-1])]
+
+    def _settled(self, ids: Ids) -> Ids:
+        """Drop last tokens that could merge with what the model writes next, as ` "` does in ` "/`."""
+        for start in range(max(0, len(ids) - 4), len(ids)):
+            control = not self._vocabulary.control_ids.isdisjoint(ids[start:])
+            if not control and self._vocabulary.extends(self._vocabulary.spell(ids[start:])):
+                return ids[:start]
+        return ids
+
+
+def _has_letter(ids: Ids, vocabulary: Vocabulary) -> bool:
+    return _LETTER.search(vocabulary.spell(ids)) is not None
+
+
+def _before_fork(ids: Ids, other: Ids) -> Ids:
+    return tuple(os.path.commonprefix([ids, other]))
+
+
+def _shared_words(first: bytes, second: bytes) -> int:
+    """The length of the common prefix, short of a word in which they part by chance."""
+    shared = first[: len(os.path.commonprefix([first, second]))]
+    parts_in_word = first[len(shared) :][:1].isalnum() and second[len(shared) :][:1].isalnum()
+    return len(re.sub(rb"[A-Za-z0-9]+\Z", b"", shared) if parts_in_word else shared)

@@ -1,0 +1,138 @@
+"""Joins the rooms: a conversation becomes a prompt, and the prompt one engine job for each choice."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from pydantic_core import to_json
+
+from mlx_fill.fill.filler import Context, Fill, Level
+from mlx_fill.parsers import Parser
+from mlx_fill.parsers.tools import Tool
+from mlx_fill.server.engine.job import Load, Sampling, Update
+from mlx_fill.server.engine.reply import Job
+from mlx_fill.server.engine.thread import Engine
+from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
+from mlx_fill.server.prompt.card import ModelCard
+from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
+
+
+class ModelBackend:
+    def __init__(self, card: ModelCard, engine: Engine, fill: Level) -> None:
+        self._card = card
+        self._engine = engine
+        self.name = card.name
+        self.context_tokens = min(card.context_tokens, engine.capacity_tokens)
+        self.vocabulary = card.vocabulary(engine.width)
+        self._control = frozenset(self.vocabulary.control)
+        self._builder = PromptBuilder(card.template, self.vocabulary, self.context_tokens)
+        self._fill = Fill(self.vocabulary, fill)
+
+    def healthy(self) -> bool:
+        return self._engine.healthy()
+
+    def load(self) -> Load:
+        return self._engine.load()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def encode(self, text: str) -> list[int]:
+        return self.vocabulary.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        self._check_ids(ids, "prompt")
+        return self.vocabulary.decode(ids)
+
+    def render(self, conversation: Conversation) -> tuple[str, list[int]]:
+        prompt = self._builder.build(conversation, tools_key(conversation.tools))
+        return prompt.text, prompt.ids
+
+    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Callable[[], None]:
+        self._check_ids(list(conversation.sampling.logit_bias), "logit_bias")
+        detection, chat = self._card.detection, conversation.text is None
+        tools = conversation.tools if conversation.tool_choice.mode != "none" else ()
+        if tools and not detection.reads_calls:
+            raise RequestError(f"This model's tool calls cannot be read: {detection.reason}.", "tools")
+        if conversation.answer or conversation.tool_choice.mode == "required":
+            raise RequestError(
+                "Not supported yet.", "response_format" if conversation.answer else "tool_choice"
+            )
+        key = tools_key(tools)
+        prompt = self._builder.build(conversation, key)
+        oracle = partial(self._card.template.oracle, prompt.mode)
+        plan = self._fill.plan((json.dumps(prompt.mode), key), oracle, tools) if chat else None
+        context = _context(conversation)
+        room, limits = self.context_tokens - len(prompt.ids), conversation.limits
+        limits = replace(limits, max_tokens=min(limits.max_tokens or room, room))
+        jobs = [
+            Job(
+                prompt=prompt.ids,
+                marks=prompt.marks,
+                choice=choice,
+                sampling=self._sampling(conversation, choice),
+                limits=limits,
+                parser=Parser(
+                    detection.format if chat else None,
+                    tools,
+                    prompt_tail=prompt.tail,
+                    special=self._control,
+                    stop=limits.stop,
+                    keep_stop=limits.keep_stop,
+                ),
+                filler=self._fill.filler(plan, context),
+                constraint=None,
+                asserts=self._fill.level != "off",
+                deliver=self._remembering(prompt, deliver) if chat else deliver,
+            )
+            for choice in range(conversation.choices)
+        ]
+        return self._engine.submit(jobs, self.vocabulary)
+
+    def _sampling(self, conversation: Conversation, choice: int) -> Sampling:
+        asked = conversation.sampling
+        seed = secrets.randbits(64) if asked.seed is None else asked.seed + (choice << 64)
+        sampled = replace(asked, seed=seed)
+        # Several choices would all be the same if they were greedy.
+        return replace(sampled, **self._card.sampling(sampled if conversation.choices > 1 else asked))
+
+    def _remembering(self, prompt: Prompt, deliver: Callable[[Update], None]) -> Callable[[Update], None]:
+        ids = prompt.ids[max(prompt.marks) :]
+
+        def pass_on(update: Update) -> None:
+            ids.extend(token.id for token in update.tokens)
+            if update.finish:
+                self._builder.encoder.remember(ids)
+            deliver(update)
+
+        return pass_on
+
+    def _check_ids(self, ids: Sequence[int], param: str) -> None:
+        for token in ids:
+            if not 0 <= token < self._engine.width:
+                raise RequestError(
+                    f"Token id {token} is outside this model's {self._engine.width} tokens.", param
+                )
+
+
+def tools_key(tools: Sequence[Tool]) -> str:
+    return hashlib.sha256(to_json(tools)).hexdigest()
+
+
+def _context(conversation: Conversation) -> Context:
+    messages = conversation.messages or (Message("user", conversation.text or ""),)
+    passages = [tool.description for tool in conversation.tools]
+    passages += [
+        value for document in conversation.documents for value in document.values() if isinstance(value, str)
+    ]
+    for message in messages:
+        values = [value for call in message.calls for value in call.arguments.values()]
+        passages += [text for text in (message.content, *values) if isinstance(text, str)]
+    question = next((message.content for message in reversed(messages) if message.role == "user"), "")
+    if messages[-1].role != "tool":
+        return Context(passages, question, None, conversation.prediction)
+    last_tool = next((message.calls[-1].name for message in reversed(messages) if message.calls), "")
+    return Context(passages, f"{question[:1000]}\n{messages[-1].content}", last_tool, conversation.prediction)

@@ -1,0 +1,78 @@
+"""`mlx-fill inspect`: what the server makes of a model's template. It loads no weights."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.settings import ModelSettings
+from mlx_fill.configs.sources import add_flags, gather
+from mlx_fill.fill.filler import Plan
+from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers.schema import argument_keys
+from mlx_fill.parsers.tools import Tool
+from mlx_fill.server.commands.tools_file import read_tools
+
+_SAMPLE = Tool(
+    "get_weather",
+    parameters={
+        "properties": {"city": {"type": "string"}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ModelSettings)
+    parser.add_argument(
+        "--tools", type=Path, metavar="FILE", help="a JSON list of OpenAI tools (default: a sample)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = gather(ModelSettings, args)
+    if not settings.model:
+        raise UserError("Name the model to inspect: a Hugging Face id or a folder.")
+    tools = read_tools(args.tools) if args.tools else (_SAMPLE,)
+    from mlx_fill.server.prompt.card import ModelCard, locate
+
+    folder = locate(settings.model, weights=False, code=settings.trust_remote_code)
+    card = ModelCard.read(settings.model, folder, settings)
+    template, detection = card.template, card.detection
+    print(f"format:   {detection.format.name}{' (derived from the template)' * detection.derived}")
+    print(
+        f"tools:    {'listed by the template' if template.quirks.lists_tools else 'added to the system message'}"
+    )
+    print(
+        f"thinking: {f'on {template.thinking.on}, off {template.thinking.off}' if template.thinking.on else 'no switch'}"
+    )
+    print(f"efforts:  {', '.join(template.thinking.efforts) or 'none'}\n")
+    vocabulary = card.vocabulary()
+    plan = Plan(template.oracle(), vocabulary, tools)
+    if reason := detection.reason or plan.missing:
+        print(f"no rows: {reason}")
+    else:
+        print("\n".join(describe(plan, vocabulary, tools)))
+
+
+def describe(plan: Plan, vocabulary: Vocabulary, tools: Sequence[Tool]) -> Iterator[str]:
+    """The rows met when each tool's keys are written in their declared order, and why others are missing."""
+    assert plan.rows is not None
+    tables = {"before the name": plan.rows.opening, "after an answer": plan.rows.turn_end}
+    for tool in tools:
+        keys = argument_keys(tool.parameters).declared
+        for count in range(len(keys) + 1):
+            tables[f"{tool.name}({', '.join(keys[:count])})"] = plan.rows.within(tool.name, keys[:count])
+    for place, table in tables.items():
+        if rows := table.rows():
+            yield f"{place}:"
+        for row in rows:
+            trigger, emit = vocabulary.decode(row.trigger), vocabulary.decode(row.emit)
+            yield f"  {row.kind:<8}  {trigger!r} -> {emit!r} ({len(row.emit)} tokens)"
+    for tool in tools:
+        schema = argument_keys(tool.parameters)
+        if not schema.closed:
+            yield f"{tool.name}: no key rows, since its schema allows additional properties"
+        elif len(schema.declared) > 1 or set(schema.declared) != schema.required:
+            yield f"{tool.name}: no first key, since more than one key, or none, is legal there"

@@ -1,0 +1,87 @@
+"""Loads weights for the device at hand, and finds how much memory is left for caches."""
+
+import hashlib
+import time
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import psutil
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.settings import EngineSettings
+from mlx_fill.server.engine.model import Model, Run
+
+GB = 10**9
+_CACHE_SHARE = 0.6  # Of the memory that the weights leave; a pass's activations need the rest.
+_FREED_BUFFER_BYTES = GB // 2
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def on_cpu() -> bool:
+    return mx.default_device() == mx.Device(mx.cpu)
+
+
+def load_module(folder: Path, trust_remote_code: bool) -> nn.Module:
+    try:
+        module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
+        cause = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "--trust-remote-code")
+        raise UserError(f"Cannot load the model in {folder}: {cause}") from error
+    # MLX's CPU back end has a BLAS only for float32, which is many times faster there than half precision.
+    wide_bytes = sum(4 * array.size for _, array in tree_flatten(module.parameters()))
+    if (
+        on_cpu()
+        and "quantization" not in config
+        and wide_bytes < 0.7 * _device_bytes() - mx.get_active_memory()
+    ):
+        module.set_dtype(mx.float32)
+    for _, array in tree_flatten(module.parameters()):  # One at a time, so that no two copies of all exist.
+        mx.eval(array)
+    mx.clear_cache()
+    return module
+
+
+def claim_memory(settings: EngineSettings) -> int:
+    """Set MLX's limits, once the weights are loaded, and return the budget for caches in bytes."""
+    mx.set_cache_limit(_FREED_BUFFER_BYTES)
+    if mx.metal.is_available():
+        wired = _device_bytes() if settings.wired_gb is None else int(settings.wired_gb * GB)
+        mx.set_wired_limit(min(wired, _device_bytes()))
+    if settings.memory_gb:
+        return int(settings.memory_gb * GB)
+    return int(_CACHE_SHARE * max(_device_bytes() - mx.get_active_memory(), 0))
+
+
+def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
+    """Seconds for one pass of each width."""
+    cache, seconds = model.new_cache(), []
+    for width in (1, *widths):  # The first pass also allocates the cache.
+        started = time.perf_counter()
+        mx.eval(model.forward([Run(cache, mx.arange(5, 5 + width), width)]))
+        seconds.append(time.perf_counter() - started)
+    cache.forget_pass()
+    return seconds[1:]
+
+
+def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> str:
+    """Differs whenever stored caches would: with the weights, the config, the tokenizer or a data type."""
+    dtypes = sorted({str(array.dtype) for _, array in tree_flatten(module.parameters())})
+    digest = hashlib.sha256(f"{dtypes} {kv_bits}".encode())
+    for path in sorted(path for path in folder.iterdir() if path.is_file()):
+        # Hashing gigabytes would slow every start; a file that was rewritten has a new time.
+        digest.update(
+            f"{path.name} {path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}".encode()
+        )
+    return digest.hexdigest()[:24]
+
+
+def _device_bytes() -> int:
+    if mx.metal.is_available():
+        return int(mx.device_info()["max_recommended_working_set_size"])
+    if not on_cpu():
+        return int(mx.device_info()["total_memory"])
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 1 << 62)

@@ -1,0 +1,123 @@
+"""A loaded model behind one call: a pass over runs of tokens."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.server.engine.cache import Cache, trims
+from mlx_fill.server.engine.layers import WindowCache
+from mlx_fill.server.engine.packing import Packer
+
+logger = logging.getLogger(__name__)
+
+UNDO_TOKENS = 256  # The widest run that can be undone; recording a wider one would hold too much memory.
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    cache: Cache
+    tokens: mx.array
+    rows: int  # How many of the last tokens need logits.
+
+
+class Model:
+    def __init__(self, module: nn.Module, kv_bits: int | None = None) -> None:
+        self._module = module
+        self._kv_bits = kv_bits
+        self._packer = Packer(module)
+        self.packs = self.undoes = False
+        probe = self.new_cache()
+        try:
+            [expected] = self.forward([Run(probe, mx.array([5, 6, 7, 8]), 2)])
+            mx.eval(expected, probe.arrays())
+        except Exception as error:
+            if kv_bits:
+                raise UserError(f"This model cannot run with --kv-bits ({error}).") from error
+            raise
+        self.width: int = expected.shape[-1]
+        self._token_bytes, self._fixed_bytes = _footprint(probe)
+        self.undoes = self._agrees("undo guesses", self._after_undo, expected)
+        self.packs = self._agrees("share a pass between sequences", self._when_packed, expected)
+
+    def new_cache(self) -> Cache:
+        return Cache(make_prompt_cache(self._module), self._kv_bits)
+
+    def cache_bytes(self, tokens: int) -> int:
+        """An upper bound for a cache of this length, without checkpoints."""
+        return self._fixed_bytes + self._token_bytes * tokens
+
+    def tokens_within(self, budget_bytes: int) -> int:
+        return max(0, budget_bytes - self._fixed_bytes) // max(1, self._token_bytes)
+
+    def forward(self, runs: Sequence[Run]) -> list[mx.array]:
+        """Each run's logits, not yet evaluated."""
+        if self.packs or len(runs) == 1:
+            return self._pass(runs)
+        return [self._pass([run])[0] for run in runs]
+
+    def _pass(self, runs: Sequence[Run]) -> list[mx.array]:
+        widths = [run.tokens.size for run in runs]
+        rows = [
+            end - back
+            for run, end in zip(runs, accumulate(widths), strict=True)
+            for back in range(run.rows, 0, -1)
+        ]
+        for run in runs:
+            run.cache.forget_pass()
+        logits = self._packer.forward(
+            mx.concatenate([run.tokens.astype(mx.int32) for run in runs]),
+            [run.cache.layers() for run in runs],
+            widths,
+            [width <= UNDO_TOKENS for width in widths],
+            None if len(rows) == sum(widths) else mx.array(rows or [0]),
+        )
+        for run, width in zip(runs, widths, strict=True):
+            run.cache.length += width
+        ends = accumulate(run.rows for run in runs)
+        return [logits[end - run.rows : end] for run, end in zip(runs, ends, strict=True)]
+
+    def _after_undo(self) -> mx.array:
+        cache = self.new_cache()
+        self._pass([Run(cache, mx.array([5, 6, 11, 12, 13]), 0)])
+        cache.rewind(2)
+        return self._pass([Run(cache, mx.array([7, 8]), 2)])[0]
+
+    def _when_packed(self) -> mx.array:
+        other, cache = self.new_cache(), self.new_cache()
+        self._pass([Run(other, mx.array([11, 12, 13]), 0), Run(cache, mx.array([5, 6]), 0)])
+        return self._pass([Run(other, mx.array([14]), 1), Run(cache, mx.array([7, 8]), 2)])[1]
+
+    def _agrees(self, ability: str, attempt: Callable[[], mx.array], expected: mx.array) -> bool:
+        """Architectures are too many to trust, so each ability is tried against a plain pass."""
+        # Half precision and quantised caches differ between a wide pass and two narrow ones.
+        tolerance = 1e-3 if expected.dtype == mx.float32 and not self._kv_bits else 0.1
+        wanted = expected.astype(mx.float32)
+        try:
+            error = mx.linalg.norm(attempt() - wanted) / mx.linalg.norm(wanted - wanted.mean())
+            if error.item() < tolerance:  # type: ignore[operator]
+                return True
+            cause = "the logits differ"
+        except Exception as failure:
+            cause = repr(failure)
+        logger.warning("This architecture cannot %s (%s), so it runs slower.", ability, cause)
+        return False
+
+
+def _footprint(cache: Cache) -> tuple[int, int]:
+    """(bytes for each token, bytes whatever the length), from a cache that holds a few tokens."""
+    per_token = fixed = 0
+    for leaf in cache.leaves:
+        if trims(leaf):
+            per_token += leaf.nbytes // leaf.step
+            fixed += leaf.nbytes
+        elif isinstance(leaf, WindowCache):
+            fixed += leaf.nbytes // leaf.keys.shape[2] * (leaf.max_size + 2 * leaf.step)
+        else:
+            fixed += leaf.nbytes
+    return per_token, fixed

@@ -1,0 +1,123 @@
+"""Everything about a model but its weights: where its files are, its tokenizer, template and defaults."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from transformers import AutoTokenizer
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_text
+from mlx_fill.configs.format import known_formats, load_format
+from mlx_fill.configs.settings import ModelSettings
+from mlx_fill.fill.probes import ANSWER
+from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers.detect import Detection, detect_format
+from mlx_fill.server.engine.job import Sampling
+from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.tokenizer import read_vocabulary
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_WEIGHTS = "model*.safetensors"
+_CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
+_UNSTATED_CONTEXT = 32_768
+
+
+def locate(model: str, *, weights: bool, code: bool) -> Path:
+    """The model's folder, downloaded first if `model` is a Hugging Face id."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        patterns = [*_SMALL_FILES, *[_WEIGHTS] * weights, *["*.py"] * code]
+        try:
+            folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        except HFValidationError:
+            raise UserError(f"{model!r} is neither a folder nor a Hugging Face id.") from None
+        except (HfHubHTTPError, LocalEntryNotFoundError, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(
+                f"{model!r} is not a folder, and Hugging Face does not serve it: {cause}"
+            ) from None
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{model!r} is not an MLX or transformers model: it has no config.json.")
+    return folder
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    tokenizer: Any
+    template: ChatTemplate
+    config: dict[str, Any]
+    generation: dict[str, Any] | None
+    format_name: str | None = None
+
+    @classmethod
+    def read(cls, name: str, folder: Path, settings: ModelSettings) -> "ModelCard":
+        config, generation = _read_json(folder / "config.json"), None
+        if (folder / "generation_config.json").is_file():
+            generation = _read_json(folder / "generation_config.json")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            hint = " (it may need --trust-remote-code)" if "trust_remote_code" in str(error) else ""
+            raise UserError(
+                f"Cannot load the tokenizer of {name}{hint}: {str(error).strip().splitlines()[0]}"
+            ) from error
+        source = read_text(settings.chat_template) if settings.chat_template else tokenizer.chat_template
+        if isinstance(source, dict):
+            source = source.get("tool_use") or source.get("default")
+        if not source:
+            raise UserError(f"{name} has no chat template: give one with --chat-template FILE.")
+        special = {
+            key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)
+        }
+        card = cls(name, tokenizer, ChatTemplate(source, special), config, generation, settings.format)
+        card.detection  # noqa: B018 - a mistake in a format file should show before the weights load.
+        return card
+
+    @cached_property
+    def detection(self) -> Detection:
+        if self.format_name:
+            return Detection(load_format(self.format_name), reads_calls=True, derived=False, reason="")
+        return detect_format(self.template.oracle(self.template.thinking.on), known_formats())
+
+    @property
+    def context_tokens(self) -> int:
+        config = self.config | self.config.get("text_config", {})
+        return next((int(config[key]) for key in _CONTEXT_KEYS if config.get(key)), _UNSTATED_CONTEXT)
+
+    def vocabulary(self, width: int = 0) -> Vocabulary:
+        eos: list[int] = []
+        for config in (self.config, self.config.get("text_config", {}), self.generation or {}):
+            ids = config.get("eos_token_id")
+            eos += [ids] if isinstance(ids, int) else ids or []
+        vocabulary = read_vocabulary(self.tokenizer, self.template.source, eos, width)
+        # Configs often list only the base model's EOS, which a chat turn never reaches.
+        closing = vocabulary.encode((self.template.oracle().reply(content=ANSWER) or "").partition(ANSWER)[2])
+        if vocabulary.eos.isdisjoint(closing):
+            vocabulary.eos |= set([token for token in closing if token in vocabulary.control_ids][-1:])
+        return vocabulary
+
+    def sampling(self, asked: Sampling) -> dict[str, Any]:
+        """Values for the fields that a request left to the model."""
+        generation = self.generation or {}
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        defaults = {"temperature": 1.0} | {
+            name: generation[name] for name in names if generation.get(name) is not None
+        }
+        # As in transformers, a generation config samples only if it says so; a request can say so too.
+        greedy = self.generation is not None and not generation.get("do_sample", "temperature" in generation)
+        if greedy and all(getattr(asked, name) is None for name in ("top_p", "top_k", "min_p", "seed")):
+            defaults["temperature"] = 0.0
+        return {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is not a JSON object: {error}") from None

@@ -1,0 +1,109 @@
+"""Backends and HTTP servers for tests, on the real engine."""
+
+import queue
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mlx_fill.configs.settings import Settings
+from mlx_fill.parsers.message import collect
+from mlx_fill.server.api.serving import Server, base_url, bind
+from mlx_fill.server.backend import ModelBackend
+from mlx_fill.server.engine.thread import Engine, Weights
+from tests.support.cards import make_card
+from tests.support.scripted import OPENER, ScriptedModel
+
+# A test model's own timings are noise, so guesses are planned on a fixed curve unless a test says otherwise.
+DEFAULTS = {"port": 0, "cost_curve": "m4-pro", "drain_seconds": 0}
+
+
+@contextmanager
+def backend_for(make_module, card, make_draft=None, **settings):
+    settings = Settings(**DEFAULTS | settings)
+    engine = Engine(lambda: Weights(make_module(), "test", make_draft and make_draft()), settings)
+    try:
+        yield ModelBackend(card, engine, settings.fill)
+    finally:
+        engine.close()
+
+
+def scripted_backend(script, card=None, opener=OPENER, **settings):
+    """`script` is the reply's text, or a function from the prompt's text to it. See `ScriptedModel`."""
+    card = card or make_card()
+    reply = script if callable(script) else lambda _: script
+    return backend_for(lambda: ScriptedModel(card.vocabulary(), reply, opener), card, **settings)
+
+
+@dataclass
+class Served:
+    url: str  # Ends in /v1.
+    backend: ModelBackend
+    server: Server
+
+
+@contextmanager
+def http_server(backend, **settings):
+    settings, ready = Settings(**DEFAULTS | settings), threading.Event()
+    with bind(settings) as sock:
+        server = Server(backend, settings, ready.set)
+        thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
+        url = base_url(sock)
+        thread.start()
+        try:
+            assert ready.wait(30)
+            yield Served(url, backend, server)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def scripted_server(script, card=None, opener=OPENER, **settings):
+    with (
+        scripted_backend(script, card, opener, **settings) as backend,
+        http_server(backend, **settings) as served,
+    ):
+        yield served
+
+
+class Generation:
+    """One conversation's first choice, run straight on a backend."""
+
+    def __init__(self, backend, conversation):
+        self._updates = queue.SimpleQueue()
+        self.cancel = backend.start(conversation, self._updates.put)
+        self.tokens, self.events, self.finish, self.error = [], [], None, None
+
+    def next(self):
+        update = self._updates.get(timeout=120)
+        if update.choice == 0:
+            self.tokens += update.tokens
+            self.events += update.events
+            self.finish, self.error = update.finish, update.error
+
+    def wait(self):
+        while not (self.finish or self.error):
+            self.next()
+        return self
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def tally(self):
+        return self.finish.tally
+
+    @property
+    def passes(self):
+        return sum(self.tally.passes.values())
+
+    @property
+    def message(self):
+        return collect(self.events)
+
+
+def generate(backend, conversation):
+    generation = Generation(backend, conversation).wait()
+    assert generation.error is None
+    return generation
