@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
-from mlx_fill.server.api.limits import LIMITS, at_most, enforce
+from mlx_fill.server.api.limits import at_most, no_more_than
 from mlx_fill.server.engine.job import Limits, Sampling
 from mlx_fill.server.prompt.conversation import Message
 
@@ -48,11 +47,6 @@ def _refuse_if_set(value: object) -> None:
         _refuse(value)
 
 
-def _within_choices(count: int) -> int:
-    enforce("choices", count)
-    return count
-
-
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -67,7 +61,7 @@ UnsupportedIfSet = Annotated[None, BeforeValidator(_refuse_if_set)]
 TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
 TokenBudget = Annotated[int, Field(ge=0, lt=2**63)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-TopLogprobs = Annotated[int, Field(ge=0, le=LIMITS.top_logprobs)]
+TopLogprobs = Annotated[int, Field(ge=0), no_more_than("top_logprobs")]
 Effort = Annotated[str, Field(pattern="^[a-z_]{1,16}$")]
 Stop = Annotated[
     Many[Annotated[str, at_most("stop_characters")]],
@@ -179,7 +173,7 @@ class StreamOptions(Body):
 class Completing(Generating):
     """What chat completions took over from completions."""
 
-    n: Annotated[int, Field(ge=1), AfterValidator(_within_choices)] = 1
+    n: Annotated[int, Field(ge=1), no_more_than("choices")] = 1
     max_tokens: TokenCount | None = None
     stop: Stop = ()
     include_stop_str_in_output: bool = False

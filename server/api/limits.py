@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +49,13 @@ def at_most(limit: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def no_more_than(limit: str) -> AfterValidator:
+    """Holds a number to a limit."""
+
+    def check(number: int) -> int:
+        enforce(limit, number)
+        return number
+
+    return AfterValidator(check)

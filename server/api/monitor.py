@@ -50,6 +50,8 @@ class Record:
             self.filled += sum(token.origin != "decoded" for token in update.tokens)
         if update.finish:
             self.tallies.append(update.finish.tally)
+            # A tally also counts the token that ends a reply, which no update carries.
+            self.tokens = max(self.tokens, sum(tally.completion_tokens for tally in self.tallies))
 
     def summary(self) -> Json:
         """A figure is None until it is known."""

@@ -37,7 +37,7 @@ class Reply(Response):
         super().__init__()
         self._writer = exchange.writer
         self._streams = exchange.stream
-        self._unfinished = exchange.conversation.choices
+        self._unfinished = set(range(exchange.conversation.choices))
         self._generation = generation
         self._record = record
         self._settings = settings
@@ -111,9 +111,12 @@ class Reply(Response):
             if (patience := deadline - time.monotonic()) <= 0:
                 return list(self._writer.idle())
             for update in await self._generation.take(patience):
+                if update.choice not in self._unfinished:
+                    continue
                 if update.error is not None:
                     raise ApiError(500, update.error)
                 self._record.note(update)
-                self._unfinished -= update.finish is not None
+                if update.finish:
+                    self._unfinished.remove(update.choice)
                 frames += self._writer.write(update)
         return frames

@@ -1,0 +1,123 @@
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlx_fill.server.api.body import parse_json
+from mlx_fill.server.api.limits import LIMITS
+from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, asking, refusal, rendered
+
+
+def nested(depth, leaf=0):
+    for _ in range(depth):
+        leaf = [leaf]
+    return leaf
+
+
+def tools(count, **fields):
+    return [{"function": {"name": f"t{i}"} | fields} for i in range(count)]
+
+
+def padded(size):
+    body = json.dumps(asking(CHAT, unknown=""))
+    return (body[:-2] + " " * (size - len(body)) + body[-2:]).encode()
+
+
+def with_commas(count):
+    bare = sum(map(json.dumps(asking(CHAT, unknown="")).count, ",[{"))
+    return asking(CHAT, unknown="," * (count - bare))
+
+
+OF_SIZE = {
+    "body_bytes": padded,
+    "commas_and_brackets": with_commas,
+    "nesting": lambda n: asking(CHAT, tools=tools(1, parameters={"default": nested(n - 5)})),
+    "messages": lambda n: {"messages": [{"role": "user", "content": "a"}] * n},
+    "parts": lambda n: {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * n}]},
+    "tools": lambda n: asking(CHAT, tools=tools(n)),
+    "tool_name_characters": lambda n: asking(CHAT, tools=tools(1, name="a" * n)),
+    "schema_bytes": lambda n: asking(CHAT, tools=tools(1, parameters={"title": "a" * (n - 12)})),
+    "documents": lambda n: asking(CHAT, documents=["a"] * n),
+    "choices": lambda n: asking(CHAT, n=n),
+    "stop_strings": lambda n: asking(CHAT, stop=[f"#{i}" for i in range(n)]),
+    "stop_characters": lambda n: asking(CHAT, stop="#" * n),
+    "logit_biases": lambda n: asking(CHAT, logit_bias=dict.fromkeys(range(n), 0)),
+    "top_logprobs": lambda n: asking(CHAT, logprobs=True, top_logprobs=n),
+}
+
+
+@pytest.mark.parametrize("limit", OF_SIZE)
+def test_limit_admits_its_size_and_names_itself_beyond(http, limit):
+    most = getattr(LIMITS, limit)
+    body = OF_SIZE[limit](most)
+    at_limit = http.post(f"{CHAT}/render", content=body if isinstance(body, bytes) else json.dumps(body))
+    assert "over the limit" not in at_limit.text
+    if at_limit.status_code != 200:  # It passed the limit, and is too much for this model.
+        assert re.search("context_length_exceeded|template", at_limit.text)
+    for size in (most + 1, most * 3):
+        error = refusal(http, CHAT, OF_SIZE[limit](size), 413 if limit == "body_bytes" else 400)
+        assert f"'{limit}' of {most}" in error["message"]
+
+
+def test_body_without_a_length_is_held_to_the_limit(http):
+    assert http.post(CHAT, content=(b" " * 2**20 for _ in range(20))).status_code == 413
+
+
+def test_long_text_is_not_tokenized(http):
+    error = refusal(http, "/tokenize", {"prompt": "a" * (LIMITS.tokenize_characters + 1)})
+    assert "tokenize_characters" in error["message"]
+
+
+def test_docs_state_every_limit():
+    page = (Path(__file__).parents[3] / "docs/limits.md").read_text()
+    stated = {
+        name: int(value.replace(",", "")) for name, value in re.findall(r"\| `(\w+)` \| ([\d,]+)", page)
+    }
+    assert stated == asdict(LIMITS)
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+@pytest.mark.parametrize(
+    "data", [b"", b"{", b"[]", b"\xff{}", b'{"top_p": NaN}', b'{"a": 1e999}', b"[" * 10**5], ids=range(7)
+)
+def test_body_that_is_no_json_object_is_refused(http, path, data):
+    assert "JSON" in refusal(http, path, data)["message"]
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_half_a_surrogate_pair_is_replaced_and_a_whole_one_kept(http, path):
+    body = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": "a\ud83d 🙂 \\ud83d"}]}
+    assert "a\ufffd 🙂 \\ud83d" in rendered(http, path, body)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [(CHAT, "image_url"), (RESPONSES, "input_image"), (MESSAGES, "image")]
+)
+def test_image_is_refused_by_name(http, path, kind):
+    body = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": [{"type": kind}]}]}
+    assert repr(kind) in refusal(http, path, body)["message"]
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_overlong_prompt_gets_the_error_that_agents_compact_on(http, path):
+    error = refusal(
+        http,
+        path,
+        {"input" if path == RESPONSES else "messages": [{"role": "user", "content": "a b " * 30_000}]},
+    )
+    if path == MESSAGES:
+        assert error["message"].startswith("prompt is too long")
+    else:
+        assert error["code"] == "context_length_exceeded"
+
+
+@given(st.lists(st.text('[]{}"\\a', max_size=12), min_size=1, max_size=4))
+def test_brackets_in_strings_are_not_nesting(texts):
+    deepest = [*texts, nested(LIMITS.nesting - 2, texts), *texts]
+    assert parse_json(json.dumps(deepest).encode()) == deepest
+    with pytest.raises(ValueError, match="nesting"):
+        parse_json(json.dumps([deepest]).encode())
