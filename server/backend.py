@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from mlx_fill.fill.filler import Context, Fill, Level
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import Tool
+from mlx_fill.server.constraints import Constraints, callable_tools
 from mlx_fill.server.engine.job import Load, Sampling, Update
 from mlx_fill.server.engine.reply import Job
 from mlx_fill.server.engine.thread import Engine
@@ -30,6 +31,7 @@ class ModelBackend:
         self._control = frozenset(self.vocabulary.control)
         self._builder = PromptBuilder(card.template, self.vocabulary, self.context_tokens)
         self._fill = Fill(self.vocabulary, fill)
+        self._constraints = Constraints(card, self.vocabulary)
 
     def healthy(self) -> bool:
         return self._engine.healthy()
@@ -57,10 +59,6 @@ class ModelBackend:
         tools = conversation.tools if conversation.tool_choice.mode != "none" else ()
         if tools and not detection.reads_calls:
             raise RequestError(f"This model's tool calls cannot be read: {detection.reason}.", "tools")
-        if conversation.answer or conversation.tool_choice.mode == "required":
-            raise RequestError(
-                "Not supported yet.", "response_format" if conversation.answer else "tool_choice"
-            )
         key = tools_key(tools)
         prompt = self._builder.build(conversation, key)
         oracle = partial(self._card.template.oracle, prompt.mode)
@@ -68,6 +66,18 @@ class ModelBackend:
         context = _context(conversation)
         room, limits = self.context_tokens - len(prompt.ids), conversation.limits
         limits = replace(limits, max_tokens=min(limits.max_tokens or room, room))
+        constrain = self._constraints.prepare(conversation, prompt.tail)
+        parsers = [
+            Parser(
+                detection.format if chat else None,
+                callable_tools(conversation),
+                prompt_tail=prompt.tail,
+                special=self._control,
+                stop=limits.stop,
+                keep_stop=limits.keep_stop,
+            )
+            for _ in range(conversation.choices)
+        ]
         jobs = [
             Job(
                 prompt=prompt.ids,
@@ -75,20 +85,13 @@ class ModelBackend:
                 choice=choice,
                 sampling=self._sampling(conversation, choice),
                 limits=limits,
-                parser=Parser(
-                    detection.format if chat else None,
-                    tools,
-                    prompt_tail=prompt.tail,
-                    special=self._control,
-                    stop=limits.stop,
-                    keep_stop=limits.keep_stop,
-                ),
+                parser=parser,
                 filler=self._fill.filler(plan, context),
-                constraint=None,
+                constraint=constrain(parser.position),
                 asserts=self._fill.level != "off",
                 deliver=self._remembering(prompt, deliver) if chat else deliver,
             )
-            for choice in range(conversation.choices)
+            for choice, parser in enumerate(parsers)
         ]
         return self._engine.submit(jobs, self.vocabulary)
 

@@ -1,0 +1,213 @@
+"""Flattens a place in a schema into its alternatives, each of one type and free of references."""
+
+import json
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from mlx_fill.parsers.grammar.lark import Unenforceable
+from mlx_fill.parsers.schema import Node, Schema, type_of
+
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_KEYWORDS = {
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "number": _BOUNDS,
+    "integer": _BOUNDS,
+    "boolean": (),
+    "null": (),
+    "object": ("properties", "required", "additionalProperties", "patternProperties"),
+    "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+}
+_ENFORCED = frozenset({"type", "nullable", "enum", "const"}.union(*_KEYWORDS.values()))
+_BEYOND = (
+    *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
+    *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+)
+_MAX_ALTERNATIVES = 1024
+_MAX_DEPTH = 32
+_MAX_COUNT = 1_000_000  # No reply is this long, so a greater maximum holds by itself.
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """Values of one type that satisfy all of `parts`: any such value, or only the `listed` ones."""
+
+    kind: str
+    parts: tuple[Node, ...] = ()
+    listed: tuple[Any, ...] = ()
+
+    @property
+    def keywords(self) -> list[tuple[str, Any]]:
+        return [(word, part[word]) for part in self.parts for word in _KEYWORDS[self.kind] if word in part]
+
+    def counts(self, noun: str) -> tuple[int, int | None]:
+        """The least and the most `Items` or `Length`."""
+        limits = [(word, int(n)) for word, n in self.keywords if type(n) in (int, float) and n >= 0]
+        most = [n for word, n in limits if word == f"max{noun}" and n < _MAX_COUNT]
+        return max((n for word, n in limits if word == f"min{noun}"), default=0), min(most, default=None)
+
+
+class Shapes:
+    """Reads one schema. What cannot be enforced raises if `strict`, and is otherwise left out."""
+
+    def __init__(self, root: Node, strict: bool, title: str) -> None:
+        self.root = root
+        self.strict = strict
+        self._title = title
+        self._flattened: dict[int, tuple[Node, list[tuple[Node, ...]]]] = {}
+
+    def give_up(self, keyword: str, why: str = "") -> None:
+        if self.strict:
+            raise Unenforceable(f"{self._title} uses {keyword!r}{why}")
+
+    def identity(self, shape: Shape) -> Hashable:
+        return self if shape.keywords else self.strict, shape.kind, json.dumps([shape.parts, shape.listed])
+
+    def of(self, node: object) -> list[Shape]:
+        """Empty if no value fits."""
+        return [shape for parts in self._flatten(node, 0) for shape in self._typed(parts)]
+
+    def whole(self, kind: str = "") -> list[Shape]:
+        if not (shapes := [shape for shape in self.of(self.root) if kind in ("", shape.kind)]):
+            self.give_up("type", " in a way that no value satisfies")
+        return shapes or [Shape("object")]
+
+    def members(self, shape: Shape) -> list[tuple[str | None, list[Shape], bool]]:
+        """An object's keys, with their shapes and whether they are required. None is any other key."""
+        keys = self._schema(shape).keys()
+        members = []
+        for key in (*self.declared(shape), None):
+            shapes = self._inner(shape, lambda part, key=key: self._member(part, key))  # type: ignore[misc]
+            if not shapes and key in keys.required:
+                self.give_up("required", f" for {key!r}, which no value satisfies")
+                shapes = self.of(True)
+            if shapes:
+                members.append((key, shapes, key in keys.required))
+        return members
+
+    def declared(self, shape: Shape) -> tuple[str, ...]:
+        keys = self._schema(shape).keys()
+        return tuple(dict.fromkeys([*keys.declared, *sorted(keys.required)]))
+
+    def items(self, shape: Shape) -> tuple[list[list[Shape]], int, int | None]:
+        """An array's items, of which the last stands for the rest, and their least and greatest number."""
+        least, most = shape.counts("Items")
+        leading = max((len(value) for _, value in shape.keywords if isinstance(value, list)), default=0)
+        items = []
+        for place in range(leading + 1):
+            if not (item := self._inner(shape, lambda part, place=place: self._item(part, place))):  # type: ignore[misc]
+                most = place if most is None else min(most, place)
+                break
+            items.append(item)
+        if least > (_MAX_COUNT if most is None else most):
+            self.give_up("minItems", " in a way that no array satisfies")
+            least = 0
+        return items, least, most
+
+    def _schema(self, shape: Shape) -> Schema:
+        return Schema(self.root, {"allOf": list(shape.parts)})
+
+    def _inner(self, shape: Shape, own: Callable[[Node], object]) -> list[Shape]:
+        return self.of({"allOf": [own(part) for part in shape.parts]})
+
+    def _member(self, part: Node, key: str | None) -> object:
+        schema = Schema(self.root, part)
+        node = schema.member("\0" if key is None else key).node
+        return (
+            part.get("additionalProperties") is not False or "patternProperties" in part
+            if node is None
+            else node
+        )
+
+    def _item(self, part: Node, place: int) -> object:
+        node = Schema(self.root, part).item(place).node
+        rest = part.get("additionalItems" if isinstance(part.get("items"), list) else "items")
+        return rest if node is None else node
+
+    def _flatten(self, node: object, depth: int) -> list[tuple[Node, ...]]:
+        """Alternatives, each a conjunction of nodes that hold plain keywords only."""
+        if not isinstance(node, Mapping):
+            return [] if node is False else [()]
+        if id(node) in self._flattened:
+            return self._flattened[id(node)][1]
+        if depth > _MAX_DEPTH:
+            self.give_up("$ref", f" in a cycle, or nests more than {_MAX_DEPTH} unions")
+            return [()]
+        for keyword in _BEYOND:
+            if keyword in node and (keyword, node[keyword]) not in (
+                ("uniqueItems", False),
+                ("minProperties", 0),
+            ):
+                self.give_up(keyword)
+        own = {word: value for word, value in node.items() if word in _ENFORCED}
+        factors = [("allOf", self._flatten(part, depth + 1)) for part in _listed(node, "allOf")]
+        if isinstance(reference := node.get("$ref"), str):
+            if (target := Schema.of(self.root)._resolve(reference)) is None:
+                self.give_up("$ref", f" to {reference!r}, which is not in the schema")
+            factors.append(("$ref", self._flatten(target, depth + 1)))
+        for keyword in ("anyOf", "oneOf"):
+            if branches := [self._flatten(branch, depth + 1) for branch in _listed(node, keyword)]:
+                factors.append((keyword, [parts for branch in branches for parts in branch]))
+        alternatives: list[tuple[Node, ...]] = [(own,) if own else ()]
+        for keyword, factor in factors:
+            if len(alternatives) * len(factor) > _MAX_ALTERNATIVES:
+                self.give_up(keyword, f" with more than {_MAX_ALTERNATIVES} alternatives")
+            else:
+                alternatives = [
+                    (*a, *(part for part in b if part not in a)) for a in alternatives for b in factor
+                ]
+        self._flattened[id(node)] = node, alternatives  # The node is kept so that its id stays its own.
+        if self.strict:
+            exclusive = [self.of({"allOf": [own, branch]}) for branch in _listed(node, "oneOf")]
+            if any(
+                self._overlap(a, b) for one, other in combinations(exclusive, 2) for a in one for b in other
+            ):
+                self.give_up("oneOf", " with branches that one value could both match")
+        return alternatives
+
+    def _typed(self, parts: tuple[Node, ...]) -> list[Shape]:
+        kinds, values = list(_KEYWORDS), None
+        for part in parts:
+            schema = Schema(self.root, part)
+            if types := schema.types():
+                kinds = [kind for kind in kinds if kind in types or (kind == "integer" and "number" in types)]
+            if listed := schema.values():
+                values = listed if values is None else tuple(value for value in values if value in listed)
+        if values is None:
+            return [Shape(kind, parts) for kind in kinds if kind != "integer" or "number" not in kinds]
+        shapes = []
+        for kind in kinds:
+            listed = tuple(value for value in values if type_of(value) == kind)
+            if kind in ("object", "array"):
+                shapes += [Shape(kind, (_exactly(value),)) for value in listed]
+            elif listed:
+                shapes.append(Shape(kind, (), listed))
+        return shapes
+
+    def _overlap(self, a: Shape, b: Shape) -> bool:
+        """False only where types, listed values or a required key tell the two apart."""
+        if a.kind != b.kind:
+            return {a.kind, b.kind} == {"integer", "number"}
+        if a.listed and b.listed:
+            return any(value in b.listed for value in a.listed)
+        for one, other in ((self._schema(a), self._schema(b)), (self._schema(b), self._schema(a))):
+            keys = other.keys()
+            for key in one.keys().required if a.kind == "object" else ():
+                ours, theirs = one.member(key).values(), other.member(key).values()
+                differs = ours and theirs and not any(value in theirs for value in ours)
+                if differs or (keys.closed and key not in keys.declared):
+                    return False
+        return True
+
+
+def _listed(node: Node, keyword: str) -> list[object]:
+    return value if isinstance(value := node.get(keyword), list) else []
+
+
+def _exactly(value: Any) -> Node:
+    if isinstance(value, list):
+        return {"prefixItems": [{"const": item} for item in value], "items": False, "minItems": len(value)}
+    properties = {key: {"const": inner} for key, inner in value.items()}
+    return {"properties": properties, "required": list(value), "additionalProperties": False}

@@ -1,0 +1,122 @@
+"""Strings: how each kind of quote spells one, and the keywords that limit one."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from llguidance import regex_to_lark
+
+from mlx_fill.parsers.grammar.lark import ANY, compiles, either, literal
+from mlx_fill.parsers.grammar.shapes import Shape, Shapes
+from mlx_fill.parsers.tags import entities
+
+_DATE = (
+    r"[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|([1-9][0-9](0[48]|[2468][048]|[13579][26])|2000)-02-29"
+)
+_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HOST = r"[0-9A-Za-z]+([.-][0-9A-Za-z]+)*"
+# llguidance keeps its own for JSON strings.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "hostname": _HOST,
+    "email": rf"[0-9A-Za-z_%+-]+(\.[0-9A-Za-z_%+-]+)*@{_HOST}",
+}
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Quote:
+    """`plain` is a character that stands for itself, `escape` any other one, `slip` what else is read."""
+
+    mark: str
+    plain: str
+    escape: str = ""
+    slip: str = ""
+    spell: Callable[[str], str] = str
+
+    def around(self, regex: str) -> str:
+        return literal(self.mark) + regex + literal(self.mark)
+
+    def exactly(self, text: str) -> str:
+        return self.around(literal(self.spell(text)))
+
+    @property
+    def free(self) -> str:
+        return either([self.plain, self.escape, self.slip]) + "*"
+
+
+def escape(text: str, escaped: str) -> str:
+    return text.translate({ord(mark): entity for entity, mark in reversed(entities(escaped).items())})
+
+
+def backslashed(mark: str, forgiving: bool = True, escaped: str = "") -> Quote:
+    """A quote of JSON or Python, in text where the `escaped` characters may be written as entities."""
+
+    def spell(text: str) -> str:
+        body = json.dumps(text, ensure_ascii=False)[1:-1]
+        return escape(body if mark[0] == '"' else body.replace('\\"', '"').replace("'", "\\'"), escaped)
+
+    own = literal(mark[0] + "&" * bool(escaped))
+    others = [literal(entity) for entity, character in entities(escaped).items() if character != mark]
+    spelled = literal(escape(mark[0], escaped))
+    pair = r"[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+    escapes = (
+        rf"\\({spelled}|[\\\x2fbfnrt]|u([0-9a-ce-fA-CE-F][0-9a-fA-F]{{3}}|[dD][0-7][0-9a-fA-F]{{2}}|{pair}))"
+    )
+    slips = rf"({spelled}){{0,{len(mark) - 1}}}([^{own}\\]|\\[^&]|\\&{'quot;' * bool(escaped)})"
+    plain = rf"[^{own}\\\x00-\x1f]"
+    return Quote(escape(mark, escaped), plain, either([escapes, *others]), slips * forgiving, spell)
+
+
+def limits(shape: Shape, quote: Quote, shapes: Shapes) -> str:
+    """A terminal for what may stand between the quotes. Empty if the schema leaves the string free."""
+    if shape.listed:
+        return f"/{either(f'({literal(quote.spell(text))})' for text in shape.listed)}/"
+    least, most = shape.counts("Length")
+    length = f"{either([quote.plain, quote.escape])}{{{least},{'' if most is None else most}}}"
+    wanted = [("minLength", length)] if least or most is not None else []
+    for keyword, value in shape.keywords:
+        if keyword in ("pattern", "format"):
+            regex = _searched(str(value)) if keyword == "pattern" else _FORMATS.get(str(value))
+            wanted.append((keyword, f"{quote.plain}*/ & /{regex or '('}"))
+    return " & ".join(enforceable(((word, f"/{regex}/") for word, regex in wanted), " & ".join, shapes))
+
+
+def enforceable(
+    wanted: Iterable[tuple[str, str]], join: Callable[[list[str]], str], shapes: Shapes
+) -> list[str]:
+    """Of the (keyword, clause) pairs, the clauses that llguidance takes together."""
+    kept: list[str] = []
+    for keyword, clause in wanted:
+        expression = join([*kept, clause])
+        if compiles(expression if expression.startswith("%") else f"T\nT: {expression}"):
+            kept.append(clause)
+        else:
+            shapes.give_up(keyword, " with a value that no grammar here can follow")
+    return kept
+
+
+def _searched(pattern: str) -> str:
+    """A schema's pattern may match anywhere, unless a branch of it is anchored."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PATTERN_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece)
+    whole = []
+    for pieces in branches:
+        start, end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        body = regex_to_lark("".join(pieces[start : len(pieces) - end]), "dw")
+        whole.append(f"{ANY * (not start)}({body}){ANY * (not end)}")
+    return either(whole)

@@ -1,0 +1,168 @@
+"""The grammar of arguments that are written as tags, flat or nested."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+
+from mlx_fill.configs.format import Calls, Tags
+from mlx_fill.parsers.alphabet import has_control
+from mlx_fill.parsers.grammar.lark import ANY, SPACE, Member, Rules, either, literal
+from mlx_fill.parsers.grammar.literals import FORGIVING, Dialect, LiteralGrammar, scalar
+from mlx_fill.parsers.grammar.markup import pattern
+from mlx_fill.parsers.grammar.shapes import Shape, Shapes
+from mlx_fill.parsers.grammar.strings import Quote, backslashed, escape, limits
+from mlx_fill.parsers.markers import opener
+from mlx_fill.parsers.tags import entities
+
+_KEY = r"""([^\s<>"'&\x2f\x00]|[^\s<>"'&\x2f\x00][^\n<>"'&\x00]{0,126}[^\s<>"'&\x00])"""
+_STARTS = {"object": r"\{", "array": r"[\[(]", "number": r"[-+.0-9]", "integer": r"[-+.0-9]"}
+_CONTAINERS = ("object", "array")
+
+
+class TagGrammar:
+    def __init__(self, rules: Rules, shapes: Shapes, calls: Calls, ends: Sequence[str]) -> None:
+        assert isinstance(tags := calls.arguments, Tags)
+        self._rules = rules
+        self._shapes = shapes
+        self._tags = tags
+        self._escaped = calls.escaped
+        self._stops = (*calls.close, *calls.section.close, *ends)
+        self._keys = [opener(marker) for marker in (*tags.key, *tags.item)]
+        self._separator = rules.spaced(pattern([tags.separator]))
+        self._any_close = pattern(tags.close, key=_KEY)
+        self._named_close = any("{key}" in marker for marker in tags.close)
+        self._resumes = not self._named_close and all(map(str.strip, self._keys))
+        self._quote = Quote(
+            "",
+            r"[^&\x00]" if tags.escaped else r"[^\x00]",
+            either(map(literal, entities(tags.escaped))),
+            spell=lambda text: escape(text, tags.escaped),
+        )
+        quotes = (
+            (backslashed('"', escaped=tags.escaped), *FORGIVING.quotes) if tags.escaped else FORGIVING.quotes
+        )
+        self._json = LiteralGrammar(rules, shapes, Dialect(quotes))
+
+    def arguments(self) -> str:
+        resumed = (self._resumed(self._stops, self._keys), self._resumed(self._keys, self._stops))
+        return either(self._object(shape, resumed) for shape in self._shapes.whole("object"))
+
+    def _object(self, shape: Shape, resumed: tuple[str, str]) -> str:
+        members = []
+        declared = either(f"({literal(escape(key, self._escaped))})" for key in self._shapes.declared(shape))
+        for name, shapes, required in self._shapes.members(shape):
+            if name is not None:
+                closed, text = self._tag(self._tags.key, literal(escape(name, self._escaped)), shapes)
+                members.append(Member(closed, text, required))
+            elif not (self._named_close and self._shapes.strict):  # No grammar can match an unknown name.
+                members.append(Member(*self._tag(self._tags.key, _KEY, shapes, declared), repeats=True))
+        return self._rules.any_order(members, self._separator, self._shapes.strict, resumed)
+
+    def _container(self, shape: Shape) -> str:
+        resumed = self._resumed(nested=True)
+        if shape.kind == "object":
+            return self._object(shape, (resumed, resumed))
+        items, least, most = self._shapes.items(shape)
+        tags = [Member(*self._tag(self._tags.item, "item", item)).whole(resumed) for item in items]
+        return self._rules.sequence(tags, least, most, self._separator)
+
+    def _tag(
+        self, markers: Sequence[str], key: str, shapes: Sequence[Shape], taken: str = ""
+    ) -> tuple[str, str]:
+        """The ways to write one tag: those that its closing tag surely ends, and those that are free text."""
+        rules, tags, words = self._rules, self._tags, self._tags.types
+        close = pattern(tags.close, key=key)
+        groups: dict[str, list[Shape]] = {}
+        for shape in shapes:
+            groups.setdefault(self._word(shape) if words and words.binding else "", []).append(shape)
+        if len(groups) > 1:  # Then only the word tells them apart.
+            markers = [marker for marker in markers if "{type}" in marker] or markers
+        closed, free = [], []
+        for group in groups.values():
+            word = f"({either(literal(self._word(shape)) for shape in group)})"
+            others = [SPACE + pattern(markers, key=taken, type=word)] if taken else []
+            head = rules.lexeme(SPACE + pattern(markers, key=key, type=word), unless=others)
+            head += " " + rules.spaced(pattern(tags.open))
+            values, texts = self._values(group, close)
+            closed += [f"{head} {value}" for value in values]
+            free += [f"{head} {text}" for text in texts]
+        return either(closed), either(free)
+
+    def _word(self, shape: Shape) -> str:
+        words = self._tags.types
+        return getattr(words, shape.kind.replace("integer", "number")) or words.other if words else ""
+
+    def _values(self, shapes: list[Shape], close: str) -> tuple[list[str], list[str]]:
+        rules, tags = self._rules, self._tags
+        strings = [shape for shape in shapes if shape.kind == "string" and not tags.quoted]
+        nested = [shape for shape in shapes if shape.kind in _CONTAINERS and tags.item]
+        others = [shape for shape in shapes if shape not in strings and shape not in nested]
+        closed, rivals = [], [literal(tags.verbatim[0])] if tags.verbatim else []
+        for shape in nested:
+            key = ("tags", self._shapes.identity(shape))
+            closed.append(f"{rules.rule(key, lambda s=shape: self._container(s))} {rules.spaced(close)}")  # type: ignore[misc]
+            rivals.append(rf"\s*{pattern(self._keys)}")
+        bodies = [limits(shape, self._quote, self._shapes) for shape in strings]
+        if strings:
+            # The reader takes text that spells another of the value's types as that type. So text may
+            # spell one that has no limits, and may not begin like one that has.
+            limited = [s for s in others if s.kind in _STARTS and (s.keywords or s.listed or all(bodies))]
+            plain = [shape for shape in others if shape not in limited and shape.kind not in _CONTAINERS]
+            closed += [rules.spaced(f"{scalar(shape)}{SPACE}{close}") for shape in plain if all(bodies)]
+            rivals += [rf"\s*{_STARTS[shape.kind]}" for shape in limited]
+            others = limited
+        if others:
+            closed.append(f"{self._json.value(others)} {rules.spaced(close)}")
+        for shape, body in zip(strings, bodies, strict=True):
+            if tags.verbatim:
+                start, end = map(literal, tags.verbatim)
+                closed.append(self._framed(start, body or f"/{ANY}/", end + close, end + close))
+            if body:
+                before, after = (f"({literal(frame)})" + "?" * bool(shape.listed) for frame in tags.framing)
+                closed.append(
+                    self._framed(before, body, after + close, self._any_close, [] if shape.listed else rivals)
+                )
+        return closed, [] if all(bodies) else [self._text(close, rivals)]
+
+    def _framed(self, start: str, body: str, end: str, closer: str, rivals: Sequence[str] = ()) -> str:
+        unlike = "".join(f" & ~/{rival}{ANY}/" for rival in rivals)
+        return self._rules.terminal(f"/{start}/ ({body}{unlike} & ~/{ANY}{closer}{ANY}/) /{end}/")
+
+    def _text(self, close: str, rivals: Sequence[str], nested: bool = False) -> str:
+        """Text that begins like none of the rivals, up to a closing tag in the template's own framing."""
+
+        def piece(ending: str, starts: Sequence[str], *unless: str) -> str:
+            shunned = [f"{ANY}{self._any_close}(?s:.+)", *(start + ANY for start in starts), *unless]
+            if self._shapes.strict:  # The reader takes such a line for a tag whose forerunner was left open.
+                shunned.append(f"{ANY}\\n{pattern(self._tags.key, key=_KEY)}{ANY}")
+            return self._rules.lexeme(ANY + ending, unless=shunned)
+
+        if not (self._tags.framing[1] and self._resumes):
+            return piece(close, rivals)
+        framed, structure = literal(self._tags.framing[1]) + close, [self._structure(nested)]
+        unframed = f"{piece(close, rivals, ANY + framed)} {piece(close, structure, ANY + framed)}*"
+        return self._rules.named(f"{piece(framed, rivals)} | {unframed} {piece(framed, structure)}?")
+
+    def _structure(self, nested: bool) -> str:
+        """What shows the reader that a closing tag did end its value."""
+        tags = self._tags
+        following = (*(tags.close if nested else (*self._stops, *tags.open)), *self._keys, tags.separator)
+        stray = f"|{ANY}{pattern(tags.open)}" if tags.stray_text and tags.open else ""
+        return rf"(\s*{pattern(following)}|\s{{64}}{stray})"
+
+    def _resumed(self, illegal: Sequence[str] = (), legal: Sequence[str] = (), nested: bool = False) -> str:
+        """More text after a closing tag.
+
+        A model that is about to write `illegal` markup must be turned at its first token. Stopped at its
+        last, it would be left inside a string that it believes it has closed.
+        """
+        if not self._resumes:
+            return ""
+        tags, rivals = self._tags, [self._structure(nested)]
+        close = tags.close[0]
+        gap = close[len(close.rstrip()) :]
+        if not (gap or tags.framing[1] or tags.verbatim or "<" in tags.escaped or has_control(close)):
+            legal = [*legal, close]  # Nothing else lets a string end with its own closing tag.
+        for marker in map(str.strip, illegal[:1]):
+            shared = max(len(commonprefix([marker, other.strip()])) for other in legal)
+            rivals.append(literal(gap + marker[: shared + 1]))
+        return self._text(self._any_close, rivals, nested)

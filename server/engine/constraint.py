@@ -1,0 +1,178 @@
+"""Holds one reply to its grammars, from the point at which they apply. Before that, text is free. No MLX."""
+
+import codecs
+import re
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_fill.parsers.events import Position, Section
+from mlx_fill.server.engine.matcher import Lexicon, Matcher, MatcherError
+
+_RECENT_BYTES = 512  # Reaches back over a call's opener and name.
+_BAN_BYTES = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Ban:
+    """Text that may not be written. `others` is the grammar of all text that lacks it."""
+
+    text: re.Pattern[bytes]
+    others: Matcher
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What a request holds its replies to."""
+
+    starts: re.Pattern[bytes]  # Ends wherever a grammar may have begun.
+    calls: Sequence[Matcher] = ()
+    answer: Matcher | None = None
+    opening: Matcher | None = None  # Of reasoning, where the model may begin with that.
+    eager: bool = False  # Whether the grammars apply once reasoning is over, or only once a call opens.
+    parallel: bool = True
+    ban: Ban | None = None
+    closer: bytes = b""  # Ends reasoning.
+    must_close: bool = False  # Whether the turn may not end inside reasoning.
+    budget: int | None = None
+
+
+class GrammarConstraint:
+    def __init__(
+        self, lexicon: Lexicon, terms: Terms, position: Position, tail: bytes, begun: bytes = b""
+    ) -> None:
+        """`tail` is the turn so far, and `begun` the part of it that is the start of the answer."""
+        self._lexicon = lexicon
+        self._eos = lexicon.vocabulary.eos
+        self._terms = terms
+        self._recent = tail
+        self._live: list[Matcher] = []  # The grammars that the reply still fits. Without any it is free.
+        self._answer: Matcher | None = None
+        self._opening: Matcher | None = None
+        self._closing: deque[int] = deque()
+        self._reasoning = position.section is Section.REASONING
+        self._closed = False  # By us, though a parser inside a drafted call cannot see that yet.
+        self._thought = 0
+        self._missed = False  # Whether the open call went past the point at which a grammar could join it.
+        self._asked = -1
+        if terms.eager and position.section is Section.CONTENT:
+            self._bind([begun] if terms.answer else [b""])
+            if terms.opening and (opening := terms.opening.after(b"")):
+                self._opening = opening
+                self._live.append(opening)
+        else:
+            self._follow(position)
+
+    @property
+    def bound(self) -> bool:
+        return bool(self._live)
+
+    def allows(self, token: int) -> bool:
+        self._asked = token
+        if forced := self.forced():
+            return token == forced[0]  # So the tokens are the same with fill and without.
+        if self._live:
+            return any(m.complete if token in self._eos else m.allows(token) for m in self._live)
+        if token in self._eos:
+            return not (self._reasoning and self._terms.must_close)
+        ban = self._terms.ban
+        return not (ban and ban.text.search(self._recent[-_BAN_BYTES:] + self._lexicon.tokens[token]))
+
+    def mask(self) -> NDArray[np.bool_]:
+        if self._reasoning and self._asked in self._eos and not self._closing:
+            self._close()  # The model has no more to think, and still owes its reply.
+        allowed = np.zeros(len(self._lexicon.vocabulary), np.bool_)
+        if forced := self.forced():
+            allowed[forced[0]] = True
+            return allowed
+        for matcher in self._live or self._unbanned():
+            allowed |= matcher.mask()
+        ends = (
+            any(m.complete for m in self._live)
+            if self._live
+            else not (self._reasoning and self._terms.must_close)
+        )
+        allowed[list(self._eos)] = ends
+        if not allowed.any():
+            raise MatcherError("No token of this model can continue the reply within its schema.")
+        return allowed
+
+    def forced(self) -> Sequence[int]:
+        if self._closing or not self._live:
+            return self._closing
+        return commonprefix([matcher.forced for matcher in self._live])
+
+    def consume(self, token: int, position: Position) -> None:
+        if self._live:
+            self._advance(token, position)
+            return
+        self._recent = self._recent[-_RECENT_BYTES:] + self._lexicon.tokens[token]
+        self._thought += self._reasoning
+        if self._closing:
+            self._closing.popleft()
+            if self._closing:
+                return
+            self._closed = True
+        self._follow(position)
+
+    def _unbanned(self) -> list[Matcher]:
+        recent = self._recent[-_BAN_BYTES:].decode(errors="ignore").encode()
+        others = self._terms.ban.others if self._terms.ban else None
+        matcher = others and (others.after(recent) or others.after(b""))
+        return [matcher] if matcher else []
+
+    def _advance(self, token: int, position: Position) -> None:
+        self._live = [matcher for matcher in self._live if matcher.allows(token)]
+        if not self._live:
+            raise MatcherError(f"Token {token} is outside the reply's grammar.")
+        for matcher in self._live:
+            matcher.consume(token)
+        if position.section is Section.REASONING and self._opening in self._live:
+            self._live, self._recent = [], b""
+            self._follow(position)
+        elif position.tool and position.proven:  # What reads as a call is no answer, though it may fit both.
+            self._live = [matcher for matcher in self._live if matcher is not self._answer] or self._live
+        elif self._terms.parallel and not (self._terms.eager or position.tool):
+            if any(matcher.complete for matcher in self._live):
+                self._live, self._recent = [], b""
+
+    def _follow(self, position: Position) -> None:
+        """Watch free text for the point at which something applies."""
+        terms, thinking = self._terms, position.section is Section.REASONING
+        self._closed &= thinking
+        self._reasoning = thinking and not self._closed
+        self._missed &= position.tool is not None
+        if self._reasoning:
+            if terms.budget is not None and self._thought >= terms.budget and not self._inside_character():
+                self._close()
+        elif terms.eager:
+            self._bind([*self._beginnings(), b""])
+        elif position.section is Section.CALL and position.proven and not self._missed:
+            self._bind(self._beginnings())
+            self._missed = not self._live and position.tool is not None
+
+    def _beginnings(self) -> list[bytes]:
+        return [self._recent[match.end() :] for match in self._terms.starts.finditer(self._recent)]
+
+    def _bind(self, beginnings: Iterable[bytes]) -> None:
+        """Start the grammars that have the first of these texts that any of them has."""
+        terms = self._terms
+        for text in beginnings:
+            self._answer = terms.answer and terms.answer.after(text)
+            self._live = [m for m in (*(calls.after(text) for calls in terms.calls), self._answer) if m]
+            if self._live:
+                return
+
+    def _inside_character(self) -> bool:
+        end = self._recent[-3:]
+        return codecs.utf_8_decode(end, "ignore", False)[1] < len(end)
+
+    def _close(self) -> None:
+        closer = self._terms.closer
+        marker = closer.lstrip()
+        begun = next((n for n in range(len(marker) - 1, 0, -1) if self._recent.endswith(marker[:n])), 0)
+        self._closing.extend(self._lexicon(marker[begun:] if begun else closer))
