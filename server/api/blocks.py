@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Reasoning, Text
+from mlx_fill.server.api.body import parse_json
 from mlx_fill.server.api.wire import Json, new_id
 from mlx_fill.server.engine.job import Finish, Update
 
@@ -25,6 +26,11 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    def arguments(self) -> Json:
+        """Read as a request would be, since the client sends them back."""
+        arguments: Json = parse_json(self.text.encode() or b"{}")
+        return arguments
 
 
 class BlockWriter(ABC):

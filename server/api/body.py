@@ -58,7 +58,9 @@ def validate(model: type[Model], data: bytes) -> Model:
 
 def parse_json(data: bytes) -> Any:
     """Strict JSON, in which half a surrogate pair becomes U+FFFD. Raises `ValueError`."""
-    enforce("nesting", _depth(data))
+    brackets = _brackets(data)
+    enforce("nesting", max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0))
+    enforce("objects", brackets.count(b"{"))
     value = json.loads(data.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
     if SURROGATE_ESCAPE.search(data):
         # JavaScript clients cut text in the middle of a pair, and no tokenizer takes the half.
@@ -67,12 +69,12 @@ def parse_json(data: bytes) -> Any:
     return value
 
 
-def _depth(data: bytes) -> int:
+def _brackets(data: bytes) -> bytes:
+    """Those outside strings. Bytes methods find them many times faster than a walk over the values."""
+    most = 2 * LIMITS.commas_and_brackets
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_BRACKETS)
     # Dropping adjacent quotes keeps every bracket on its side, and leaves few pieces to split.
-    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"', 2 * LIMITS.commas_and_brackets)[::2])
-    brackets = outside_strings[: 2 * LIMITS.commas_and_brackets]
-    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
+    return b"".join(marks.replace(b'""', b"").split(b'"', most)[::2])[:most]
 
 
 def _finite(number: str) -> float:

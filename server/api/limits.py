@@ -12,6 +12,7 @@ class RequestLimits:
     body_seconds: int = 60
     # Counted in strings too, since call arguments are JSON inside a string.
     commas_and_brackets: int = 1_000_000
+    objects: int = 100_000
     nesting: int = 64
     messages: int = 20_000
     parts: int = 2048

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 
 from sse_starlette.sse import EventSourceResponse, SendTimeoutError
 from starlette.responses import Response
@@ -56,8 +55,10 @@ class Reply(Response):
             send_timeout=LIMITS.unread_seconds,
             shutdown_grace_period=self._settings.drain_seconds + FAREWELL_SECONDS,
         )
-        with suppress(SendTimeoutError):
+        try:
             await response(scope, receive, send)
+        except SendTimeoutError:
+            self._record.outcome = "slow_client"
 
     async def _events(self) -> AsyncIterator[bytes]:
         named = self._writer.named

@@ -60,6 +60,7 @@ def claude_code(target: Target) -> str:
         ANTHROPIC_AUTH_TOKEN=target.shell_key,
         ANTHROPIC_MODEL=NAME,
         CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
+        **({"CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_tokens)} if target.context_tokens else {}),
     )
 
 

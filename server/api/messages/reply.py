@@ -1,6 +1,5 @@
 """A reply in Anthropic's shape, as events or whole."""
 
-import json
 from collections.abc import Iterator
 
 from mlx_fill.server.api.blocks import Block, BlockWriter
@@ -92,5 +91,5 @@ def _content(block: Block, text: str) -> Json:
         "type": "tool_use",
         "id": f"toolu_{block.key}",
         "name": block.name,
-        "input": json.loads(text or "{}"),
+        "input": block.arguments() if text else {},
     }

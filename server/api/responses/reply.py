@@ -1,6 +1,5 @@
 """A response object, and the events that build it."""
 
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -146,7 +145,7 @@ class ResponsesWriter(BlockWriter):
             item["namespace"] = offer.namespace
         if not self._is_custom(block):
             return item | {"type": "function_call", "arguments": block.text}
-        text = json.loads(block.text or "{}").get("input", "")
+        text = block.arguments().get("input", "")
         return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else dumps(text)}
 
     def _part(self, block: Block, text: str) -> Json:

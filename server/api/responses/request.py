@@ -23,7 +23,7 @@ from mlx_fill.server.api.fields import (
     whole_turns,
 )
 from mlx_fill.server.api.limits import at_most
-from mlx_fill.server.api.responses.tools import Offer, ResponsesTool, ResponsesToolChoice, flat_name
+from mlx_fill.server.api.responses.tools import DeclaredTools, Offer, ResponsesToolChoice, flat_name
 from mlx_fill.server.api.tools import AnswerFormat, Arguments, Mode, distinct, mode_as_object
 from mlx_fill.server.engine.job import Limits
 from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
@@ -48,7 +48,7 @@ class InputItem(Body):
     arguments: Arguments = Field(default_factory=dict)
     input: str = ""
     output: Content = ()
-    tools: Annotated[Many[ResponsesTool], at_most("tools")] = ()
+    tools: DeclaredTools = ()
 
     def message(self) -> Message | None:
         if self.type == "message":
@@ -95,7 +95,7 @@ class ResponsesRequest(Templated):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    tools: Annotated[Many[ResponsesTool], at_most("tools")] = ()
+    tools: DeclaredTools = ()
     tool_choice: Annotated[
         ResponsesToolChoice,
         BeforeValidator(mode_as_object, json_schema_input_type=Mode | ResponsesToolChoice),

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.api.fields import Body, Many, Only, joined
-from mlx_fill.server.api.limits import at_most
+from mlx_fill.server.api.limits import at_most, enforce
 from mlx_fill.server.api.tools import Mode, Schema, ToolName, choose
 from mlx_fill.server.api.wire import Json
 from mlx_fill.server.prompt.conversation import ToolChoice
@@ -72,6 +72,16 @@ class ResponsesTool(CallableTool):
         if self.type != "namespace":
             return super().echo()
         return super().echo() | {"tools": [tool.echo() for tool in self.tools]}
+
+
+def _count_members(tools: Any) -> Any:
+    if isinstance(tools, list):
+        groups = (tool.get("tools") if isinstance(tool, dict) else None for tool in tools)
+        enforce("tools", sum(len(group) if isinstance(group, list) else 1 for group in groups))
+    return tools
+
+
+DeclaredTools = Annotated[Many[ResponsesTool], at_most("tools"), BeforeValidator(_count_members)]
 
 
 @dataclass(frozen=True, slots=True)

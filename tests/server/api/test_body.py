@@ -35,6 +35,7 @@ def with_commas(count):
 OF_SIZE = {
     "body_bytes": padded,
     "commas_and_brackets": with_commas,
+    "objects": lambda n: asking(CHAT, unknown=[{}] * (n - 2)),
     "nesting": lambda n: asking(CHAT, tools=tools(1, parameters={"default": nested(n - 5)})),
     "messages": lambda n: {"messages": [{"role": "user", "content": "a"}] * n},
     "parts": lambda n: {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * n}]},

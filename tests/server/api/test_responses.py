@@ -171,6 +171,7 @@ def test_logprobs_come_when_included(http):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
+        ({"tools": [CLOCK | {"tools": [{"name": "now"}] * 600}] * 2}, "tools"),
         ({"tools": [{"type": "local_shell"}]}, "tools[0]"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),

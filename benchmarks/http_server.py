@@ -1,0 +1,82 @@
+"""Servers for the HTTP benchmarks, each in its own process so that its memory and time can be read."""
+
+import logging
+import multiprocessing
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from mlx_fill.parsers.events import Text
+from mlx_fill.server.engine.job import Finish, Tally, Token, Update
+from mlx_fill.server.prompt.conversation import Conversation
+
+MEMORY_CAP_BYTES = 3 * 2**30
+FAULT = " explode"  # One token. The parser is made to raise when the model says it.
+
+
+class PacedBackend:
+    """No model, only a token each millisecond, which leaves the cost of the HTTP side alone."""
+
+    name, context_tokens = "paced", 2**20
+
+    def healthy(self) -> bool:
+        return True
+
+    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(conversation.limits.max_tokens or 0):
+                time.sleep(0.001)
+                deliver(Update(0, (Text(" word"),), (Token(1, b" word", "decoded"),)))
+            deliver(Update(0, finish=Finish("length", Tally())))
+
+        threading.Thread(target=run).start()
+        return lambda: None
+
+
+def _serve(pipe: Connection, paced: bool, settings: dict[str, Any]) -> None:
+    if psutil.LINUX:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+    import tests.conftest  # noqa: F401  It loads the BLAS, which must come before MLX.
+    from mlx_fill.parsers import Parser
+    from tests.server.api.support import obey
+    from tests.support.cards import make_card
+    from tests.support.serving import http_server, scripted_server
+
+    feed = Parser.feed
+
+    def faulty_feed(parser: Parser, text: str, **options: Any) -> Any:
+        if text == FAULT:
+            raise RuntimeError("an injected fault")
+        return feed(parser, text, **options)
+
+    Parser.feed = faulty_feed
+    logging.disable(logging.ERROR)
+    with (
+        http_server(PacedBackend())
+        if paced
+        else scripted_server(obey, make_card(context=2**19), **settings) as served
+    ):
+        pipe.send(served.url.removesuffix("/v1"))
+        pipe.recv()
+
+
+@contextmanager
+def server_process(paced: bool = False, **settings: Any) -> Iterator[tuple[str, psutil.Process]]:
+    """Gives the root URL and the process: the real engine on the scripted model, unless `paced`."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(
+        target=_serve, args=(theirs, paced, settings), daemon=True
+    )
+    child.start()
+    theirs.close()
+    try:
+        yield ours.recv(), psutil.Process(child.pid)
+    finally:
+        ours.send("stop")
+        child.join()
