@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from mlx_fill.fill.lru import Lru
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
-from mlx_fill.parsers.grammar.lark import ANY, Unenforceable, either
+from mlx_fill.parsers.grammar.lark import ANY, Unenforceable
 from mlx_fill.parsers.grammar.turn import TurnGrammar
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.engine.constraint import Ban, GrammarConstraint, Terms
@@ -49,7 +49,7 @@ class Constraints:
     def prepare(
         self, conversation: Conversation, tail: str
     ) -> Callable[[Position], GrammarConstraint | None]:
-        """Gives what makes each choice's constraint, from its parser's position. Both raise `RequestError`."""
+        """Gives the maker of each choice's constraint, from a parser's position. Raises `RequestError`."""
         terms = self._terms(conversation, tail) if conversation.text is None else None
         begun = conversation.messages[-1].content if conversation.continue_final else ""
 
@@ -71,9 +71,7 @@ class Constraints:
         forced, budget = choice.mode == "required", conversation.thinking_budget
         answer = None if forced else conversation.answer
         eager = forced or answer is not None
-        banned = either(
-            [grammar.call_openers() if conversation.tools and not tools else "", grammar.overrun() * eager]
-        )
+        banned = grammar.call_openers() if conversation.tools and not tools else ""
         if not (tools or eager or banned or budget is not None):
             return None
         continued = conversation.continue_final and bool(conversation.messages[-1].content)
@@ -89,7 +87,7 @@ class Constraints:
             parallel=choice.parallel,
             ban=Ban(re.compile(banned.encode()), self._without(banned)) if banned else None,
             closer=self._closer,
-            must_close=bool(self._closer) and (eager or exact),
+            escapes=re.compile(grammar.escapes().encode()) if self._closer and (eager or exact) else None,
             budget=budget if self._closer else None,
         )
 

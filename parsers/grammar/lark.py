@@ -8,13 +8,16 @@ from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
 
+from mlx_fill.configs.format import FormatError
 from mlx_fill.parsers.markers import CONTROL
 
 ANY = "(?s:.*)"
 SPACE = r"[ \t]{0,4}(\r?\n[ \t]{0,32}){0,3}"  # Enough for indented JSON, and too little to loop in.
 EMPTY = '""'
+CODES = r"\x01-\x08\x0e-\x1a\x1c-\x1f"  # For a character class: what stands for control tokens.
 
 _CONTROL = re.compile(f"[{CONTROL}]")
+_CODES = "".join(re.findall(f"[{CODES}]", bytes(range(32)).decode()))
 _PUNCTUATION = re.compile(r"[^0-9A-Za-z_\x80-\U0010ffff]")
 _MAX_RULES = 50_000
 _BITS = 64  # Of a rule's parameter.
@@ -26,8 +29,14 @@ class Unenforceable(Exception):
 
 
 def marked(text: str) -> str:
-    """The parser's code for a control token becomes NUL and a letter, which no other token may spell."""
-    return _CONTROL.sub(lambda code: "\0" + chr(ord(code[0]) - 0xD700), text)
+    """The parser's code for a control token becomes one unprintable byte, which no other token may spell.
+
+    llguidance's own special tokens cannot stand inside a lexeme, as those in a string must.
+    """
+    try:
+        return _CONTROL.sub(lambda code: _CODES[ord(code[0]) - 0xD800], text)
+    except IndexError:
+        raise FormatError(f"a format's markers may hold at most {len(_CODES)} control tokens") from None
 
 
 def literal(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlx_fill.configs.format import Literals
-from mlx_fill.parsers.grammar.lark import ANY, SPACE, Member, Rules, either, literal
+from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.grammar.strings import Quote, backslashed, enforceable, limits
 
@@ -15,7 +15,7 @@ _INTEGER = r"-?(0|[1-9][0-9]{0,39})"
 _FRACTION = r"(\.[0-9]{1,40})?"
 _NUMBER = rf"({_INTEGER}{_FRACTION}|-?(0|[1-9][0-9]{{0,7}}){_FRACTION}[eE][-+]?[0-2]?[0-9]{{1,2}})"
 _WORD = r"[\w.+-]{1,256}"
-_KEY_CHARACTER = r"""[^:,{}()\[\]"'<\s\x00]"""
+_KEY_CHARACTER = rf"""[^:,{{}}()\[\]"'<\s{CODES}]"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +33,19 @@ FORGIVING = Dialect((backslashed('"'), backslashed("'")))
 
 
 def dialect_of(literals: Literals) -> Dialect:
-    if literals.quote not in ("'", '"'):
-        quotes = (Quote(literals.quote, r"[^\x00]", slip=r"\x00"), backslashed('"'))
-    else:
-        quotes = (*FORGIVING.quotes, *(backslashed(mark * 3) for mark in "\"'" if literals.quote == "'"))  # type: ignore[assignment]
     words = f"{_KEY_CHARACTER}{{1,64}}( {_KEY_CHARACTER}{{1,64}}){{0,8}}"
-    inner = Dialect(quotes, bare_key=words if literals.assign == ":" else "")
-    if literals.quote == "'":  # Such templates leave an apostrophe as it is.
-        quotes = (quotes[0], replace(quotes[1], slip=rf"{quotes[1].slip}|'\w"), *quotes[2:])  # type: ignore[assignment]
-    return Dialect(quotes, True, inner.bare_key or _WORD, literals.brackets, literals.assign, inner)
+    inner = replace(FORGIVING, bare_key=words if literals.assign == ":" else "")
+    outer = inner.quotes
+    if literals.quote == "'":
+        double, single = inner.quotes
+        triple = (backslashed('"""'), backslashed("'''"))
+        inner = replace(inner, quotes=(double, single, *triple))
+        # Such templates leave an apostrophe in an argument as it is.
+        outer = (double, replace(single, slip=rf"{single.slip}|'\w"), *triple)
+    elif literals.quote != '"':
+        outer = (Quote(literals.quote, f"[^{CODES}]", slip=f"[{CODES}]"), backslashed('"'))
+        inner = replace(inner, quotes=outer)
+    return Dialect(outer, True, inner.bare_key or _WORD, literals.brackets, literals.assign, inner)
 
 
 def scalar(shape: Shape, python: bool = True) -> str:

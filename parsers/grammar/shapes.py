@@ -1,7 +1,7 @@
 """Flattens a place in a schema into its alternatives, each of one type and free of references."""
 
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -25,7 +25,9 @@ _BEYOND = (
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
-_MAX_ALTERNATIVES = 1024
+_MAX_BRANCHES = 1024
+_MAX_COMBINATIONS = 32  # Of several unions that hold at once.
+_UNDECLARED = "\ud800"  # No text holds a lone surrogate, so no schema declares this key.
 _MAX_DEPTH = 32
 _MAX_COUNT = 1_000_000  # No reply is this long, so a greater maximum holds by itself.
 
@@ -79,7 +81,7 @@ class Shapes:
         keys = self._schema(shape).keys()
         members = []
         for key in (*self.declared(shape), None):
-            shapes = self._inner(shape, lambda part, key=key: self._member(part, key))  # type: ignore[misc]
+            shapes = self.of({"allOf": [self._member(part, key) for part in shape.parts]})
             if not shapes and key in keys.required:
                 self.give_up("required", f" for {key!r}, which no value satisfies")
                 shapes = self.of(True)
@@ -97,7 +99,7 @@ class Shapes:
         leading = max((len(value) for _, value in shape.keywords if isinstance(value, list)), default=0)
         items = []
         for place in range(leading + 1):
-            if not (item := self._inner(shape, lambda part, place=place: self._item(part, place))):  # type: ignore[misc]
+            if not (item := self.of({"allOf": [self._item(part, place) for part in shape.parts]})):
                 most = place if most is None else min(most, place)
                 break
             items.append(item)
@@ -109,17 +111,10 @@ class Shapes:
     def _schema(self, shape: Shape) -> Schema:
         return Schema(self.root, {"allOf": list(shape.parts)})
 
-    def _inner(self, shape: Shape, own: Callable[[Node], object]) -> list[Shape]:
-        return self.of({"allOf": [own(part) for part in shape.parts]})
-
     def _member(self, part: Node, key: str | None) -> object:
-        schema = Schema(self.root, part)
-        node = schema.member("\0" if key is None else key).node
-        return (
-            part.get("additionalProperties") is not False or "patternProperties" in part
-            if node is None
-            else node
-        )
+        node = Schema(self.root, part).member(_UNDECLARED if key is None else key).node
+        is_open = part.get("additionalProperties") is not False or "patternProperties" in part
+        return is_open if node is None else node
 
     def _item(self, part: Node, place: int) -> object:
         node = Schema(self.root, part).item(place).node
@@ -152,8 +147,9 @@ class Shapes:
                 factors.append((keyword, [parts for branch in branches for parts in branch]))
         alternatives: list[tuple[Node, ...]] = [(own,) if own else ()]
         for keyword, factor in factors:
-            if len(alternatives) * len(factor) > _MAX_ALTERNATIVES:
-                self.give_up(keyword, f" with more than {_MAX_ALTERNATIVES} alternatives")
+            most = _MAX_COMBINATIONS if min(len(alternatives), len(factor)) > 1 else _MAX_BRANCHES
+            if len(alternatives) * len(factor) > most:
+                self.give_up(keyword, f" with more than {most} alternatives")
             else:
                 alternatives = [
                     (*a, *(part for part in b if part not in a)) for a in alternatives for b in factor

@@ -1,11 +1,12 @@
 """The grammar of arguments that are written as tags, flat or nested."""
 
 from collections.abc import Sequence
+from functools import partial
 from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Tags
 from mlx_fill.parsers.alphabet import has_control
-from mlx_fill.parsers.grammar.lark import ANY, SPACE, Member, Rules, either, literal
+from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal
 from mlx_fill.parsers.grammar.literals import FORGIVING, Dialect, LiteralGrammar, scalar
 from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
@@ -13,14 +14,17 @@ from mlx_fill.parsers.grammar.strings import Quote, backslashed, escape, limits
 from mlx_fill.parsers.markers import opener
 from mlx_fill.parsers.tags import entities
 
-_KEY = r"""([^\s<>"'&\x2f\x00]|[^\s<>"'&\x2f\x00][^\n<>"'&\x00]{0,126}[^\s<>"'&\x00])"""
+_IN_KEY = rf"""[^\n<>"'&{CODES}]"""
+_AT_EDGE = rf"""[^\s<>"'&{CODES}]"""
+_KEY = rf"([{_AT_EDGE}&&[^\x2f]]({_IN_KEY}{{0,126}}{_AT_EDGE})?)"
 _STARTS = {"object": r"\{", "array": r"[\[(]", "number": r"[-+.0-9]", "integer": r"[-+.0-9]"}
 _CONTAINERS = ("object", "array")
 
 
 class TagGrammar:
     def __init__(self, rules: Rules, shapes: Shapes, calls: Calls, ends: Sequence[str]) -> None:
-        assert isinstance(tags := calls.arguments, Tags)
+        tags = calls.arguments
+        assert isinstance(tags, Tags)
         self._rules = rules
         self._shapes = shapes
         self._tags = tags
@@ -33,7 +37,7 @@ class TagGrammar:
         self._resumes = not self._named_close and all(map(str.strip, self._keys))
         self._quote = Quote(
             "",
-            r"[^&\x00]" if tags.escaped else r"[^\x00]",
+            f"[^&{CODES}]" if tags.escaped else f"[^{CODES}]",
             either(map(literal, entities(tags.escaped))),
             spell=lambda text: escape(text, tags.escaped),
         )
@@ -99,7 +103,7 @@ class TagGrammar:
         closed, rivals = [], [literal(tags.verbatim[0])] if tags.verbatim else []
         for shape in nested:
             key = ("tags", self._shapes.identity(shape))
-            closed.append(f"{rules.rule(key, lambda s=shape: self._container(s))} {rules.spaced(close)}")  # type: ignore[misc]
+            closed.append(f"{rules.rule(key, partial(self._container, shape))} {rules.spaced(close)}")
             rivals.append(rf"\s*{pattern(self._keys)}")
         bodies = [limits(shape, self._quote, self._shapes) for shape in strings]
         if strings:

@@ -75,12 +75,13 @@ class TurnGrammar:
             shapes = Shapes(schema, strict, "the schema")
             value = LiteralGrammar(rules, shapes, JSON).value(shapes.whole())
         lead = self._optional(rules, format.skip, format.content.open)
-        return rules.text(f"{lead} {value} {self._optional(rules, format.content.close, format.end)}")
+        end, newline = self._optional(rules, format.content.close, format.end), rules.lexeme(literal("\n"))
+        return rules.text(f"{lead} {value} {end} {newline}?")
 
     def reasoning(self) -> str:
         """The opening of reasoning and whatever follows. It is never complete, so no turn ends by it."""
         rules = Rules()
-        opening = rules.spaced(pattern(self._format.reasoning.open) + ANY + r"\x00\x00")
+        opening = rules.spaced(pattern(self._format.reasoning.open) + ANY + r"\x00")
         return rules.text(f"{self._optional(rules, self._format.skip)} {opening}")
 
     def call_starts(self) -> str:
@@ -92,10 +93,10 @@ class TurnGrammar:
         others = pattern([*self._openers, *map(opener, self._format.content.open)])
         return either([pattern(self._format.reasoning.close), others and f"(?={others})"]) or "(?!)"
 
-    def overrun(self) -> str:
-        """A regular expression for words that follow the close of reasoning."""
+    def escapes(self) -> str:
+        """A regular expression for a token's ways out of reasoning that no grammar could take up."""
         close = pattern(self._format.reasoning.close)
-        return close and close + r"(\n{0,3}[^\n]|\n{4})"
+        return either([pattern(self._format.end), close and close + r"(\n{0,3}[^\n]|\n{4})"]) or "(?!)"
 
     def call_openers(self) -> str:
         """A regular expression for enough of each opener that holds a control token to know it by."""

@@ -37,7 +37,8 @@ class Terms:
     parallel: bool = True
     ban: Ban | None = None
     closer: bytes = b""  # Ends reasoning.
-    must_close: bool = False  # Whether the turn may not end inside reasoning.
+    # If there is one, the turn may not end inside reasoning: neither by an EOS token nor by this text.
+    escapes: re.Pattern[bytes] | None = None
     budget: int | None = None
 
 
@@ -58,7 +59,6 @@ class GrammarConstraint:
         self._closed = False  # By us, though a parser inside a drafted call cannot see that yet.
         self._thought = 0
         self._missed = False  # Whether the open call went past the point at which a grammar could join it.
-        self._asked = -1
         if terms.eager and position.section is Section.CONTENT:
             self._bind([begun] if terms.answer else [b""])
             if terms.opening and (opening := terms.opening.after(b"")):
@@ -72,31 +72,30 @@ class GrammarConstraint:
         return bool(self._live)
 
     def allows(self, token: int) -> bool:
-        self._asked = token
         if forced := self.forced():
             return token == forced[0]  # So the tokens are the same with fill and without.
-        if self._live:
-            return any(m.complete if token in self._eos else m.allows(token) for m in self._live)
         if token in self._eos:
-            return not (self._reasoning and self._terms.must_close)
-        ban = self._terms.ban
-        return not (ban and ban.text.search(self._recent[-_BAN_BYTES:] + self._lexicon.tokens[token]))
+            return self._may_end()
+        if self._live:
+            return any(matcher.allows(token) for matcher in self._live)
+        terms, before = self._terms, self._recent[-_BAN_BYTES:]
+        for banned in (terms.ban and terms.ban.text, self._reasoning and terms.escapes):
+            for match in banned.finditer(before + self._lexicon.tokens[token]) if banned else ():
+                if match.end() > len(before):
+                    return False
+        return True
 
     def mask(self) -> NDArray[np.bool_]:
-        if self._reasoning and self._asked in self._eos and not self._closing:
-            self._close()  # The model has no more to think, and still owes its reply.
+        """Asked only after a refusal. In reasoning, that means that the model has done thinking."""
+        if self._reasoning and not self._closing:
+            self._close()
         allowed = np.zeros(len(self._lexicon.vocabulary), np.bool_)
         if forced := self.forced():
             allowed[forced[0]] = True
             return allowed
         for matcher in self._live or self._unbanned():
             allowed |= matcher.mask()
-        ends = (
-            any(m.complete for m in self._live)
-            if self._live
-            else not (self._reasoning and self._terms.must_close)
-        )
-        allowed[list(self._eos)] = ends
+        allowed[list(self._eos)] = self._may_end()
         if not allowed.any():
             raise MatcherError("No token of this model can continue the reply within its schema.")
         return allowed
@@ -119,6 +118,11 @@ class GrammarConstraint:
             self._closed = True
         self._follow(position)
 
+    def _may_end(self) -> bool:
+        if self._live:
+            return any(matcher.complete for matcher in self._live)
+        return not (self._reasoning and self._terms.escapes)
+
     def _unbanned(self) -> list[Matcher]:
         recent = self._recent[-_BAN_BYTES:].decode(errors="ignore").encode()
         others = self._terms.ban.others if self._terms.ban else None
@@ -136,9 +140,8 @@ class GrammarConstraint:
             self._follow(position)
         elif position.tool and position.proven:  # What reads as a call is no answer, though it may fit both.
             self._live = [matcher for matcher in self._live if matcher is not self._answer] or self._live
-        elif self._terms.parallel and not (self._terms.eager or position.tool):
-            if any(matcher.complete for matcher in self._live):
-                self._live, self._recent = [], b""
+        elif self._terms.parallel and not (self._terms.eager or position.tool) and self._may_end():
+            self._live, self._recent = [], b""
 
     def _follow(self, position: Position) -> None:
         """Watch free text for the point at which something applies."""

@@ -1,5 +1,6 @@
 """llguidance, in this model's tokens. No MLX."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -17,15 +18,17 @@ class MatcherError(Exception):
 
 
 class Lexicon:
-    """The vocabulary as grammars see it. `spellings` has the control tokens that they use."""
+    """The vocabulary as grammars see it. `spellings` has a byte for each control token that they use."""
 
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, spellings: Mapping[str, str]) -> None:
         self.vocabulary = vocabulary
-        self._spellings = {spelling.encode(): text.encode() for text, spelling in spellings.items()}
+        codes = "".join(spellings.values()).encode()
+        self._codes = re.compile(b"([\\x00%b])" % codes)
+        reserved = re.compile(b"[\\x00\\xff%b]" % codes)
         self.tokens = [
-            _NEVER if not piece or b"\0" in piece or _NEVER in piece else piece for piece in vocabulary.pieces
+            piece if piece and not reserved.search(piece) else _NEVER for piece in vocabulary.pieces
         ]
         for text, token in vocabulary.control.items():
             self.tokens[token] = spellings[text].encode() if text in spellings else _NEVER
@@ -47,16 +50,14 @@ class Lexicon:
 
     def __call__(self, spelled: bytes) -> list[int]:
         """The tokenizer's own ids for a text in the middle of a reply."""
-        text = spelled
-        for spelling, control in self._spellings.items() if b"\0" in spelled else ():
-            text = text.replace(spelling, control)
+        return [token for span in self._codes.split(spelled) if span for token in self._encode(span)]
+
+    def _encode(self, text: bytes) -> list[int]:
         for before in (b"", b"\n"):  # Some tokenizers put a space before a text.
             ids = self.vocabulary.encode_after(before, text)
-            if b"".join([self.tokens[token] for token in ids]) == spelled:
+            if b"".join([self.tokens[token] for token in ids]) == text:
                 return ids
-        if b"\0" in spelled:
-            return self._tokenizer.greedy_tokenize(spelled.decode(errors="ignore"))
-        return [self._bytes.get(byte, self.eos_token_id) for byte in spelled]
+        return [self._bytes.get(byte, self.eos_token_id) for byte in text]
 
     def compile(self, grammar: str) -> "Matcher":
         """Releases the GIL while it works."""

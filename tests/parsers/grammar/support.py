@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.detect import detect_format
-from mlx_fill.parsers.events import CallEnd
+from mlx_fill.parsers.events import CallEnd, Section
 from mlx_fill.parsers.message import collect
 from mlx_fill.parsers.syntax import strings_of
 from mlx_fill.server.constraints import Constraints, callable_tools
@@ -23,7 +23,7 @@ from tests.parsers.support import FORMATS, TEMPLATES
 
 _EOS = ("<|im_end|>", "<|call|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_msg|>", "<|END_OF_TURN_TOKEN|>")
 _CONTROL = re.compile(
-    r"""<[|｜][^<>\s]+[|｜]>|<\|\w+>|<\w+\|>|｜DSML｜|\[/?[A-Z_]{4,}\]|\]<\]minimax\[>\[|</?(think|tool_call|arg_\w+)>"""
+    r"""<[|｜][^<>\s]+[|｜]>|<\|\w+>|<\w+\|>|｜DSML｜|\[/?[A-Z_]{4,}\]|\]<\]minimax\[>\[|</?((mm:)?think|tool_call|arg_\w+)>"""
 )
 # Tokens that straddle the parts of a call, as real ones do.
 _MERGED = [
@@ -101,7 +101,7 @@ class Run:
         return collect(self.events)
 
     def write(self, token):
-        if self.constraint.bound and self.parser.position.tool:
+        if self.constraint.bound and self.parser.position.section is Section.CALL:
             self.bound = True
         if token in self.vocabulary.eos:
             self.ended = True

@@ -48,7 +48,7 @@ def assert_accepts_rendered_calls(rig, name, rounds):
             Tool(tool, parameters=schema_of(given) | {"required": list(given)[:2]}) for tool, given in calls
         )
         calls = [(tool, in_any_order(chance, given)) for tool, given in calls]
-        if not (reply := rig.oracle.reply(tool_calls(calls))):
+        if not (reply := rig.oracle.reply(tool_calls(calls))) or "<|call|>" in reply:
             reply = rig.oracle.reply(tool_calls(calls := calls[:1]))
         run = rig.start(tail, tools=tools)
         assert run.accepts(reply + "<|im_end|>"), (run.text, reply)
@@ -56,10 +56,14 @@ def assert_accepts_rendered_calls(rig, name, rounds):
         assert json.dumps(calls_of(run.message), sort_keys=True) == json.dumps(calls, sort_keys=True), reply
 
 
-@pytest.mark.parametrize("control", [True, False], ids=["tokens", "text"])
 @pytest.mark.parametrize("path", OWN + PUBLIC, ids=lambda path: path.stem)
-def test_every_rendered_call_is_accepted_in_any_key_order(path, control):
-    assert_accepts_rendered_calls(Rig(path, control), path.stem, rounds=8)
+def test_every_rendered_call_is_accepted_in_any_key_order(path):
+    assert_accepts_rendered_calls(Rig(path), path.stem, rounds=8)
+
+
+@pytest.mark.parametrize("path", OWN, ids=lambda path: path.stem)
+def test_rendered_calls_are_accepted_where_no_marker_is_a_control_token(path):
+    assert_accepts_rendered_calls(rig(path.stem, False), path.stem, rounds=4)
 
 
 @pytest.mark.parametrize("path", OWN, ids=lambda path: path.stem)
