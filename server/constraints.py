@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from pydantic_core import to_json
 
@@ -12,6 +13,7 @@ from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.grammar.lark import ANY, Unenforceable
 from mlx_fill.parsers.grammar.turn import TurnGrammar
+from mlx_fill.parsers.schema import Schema
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.engine.constraint import Ban, GrammarConstraint, Terms
 from mlx_fill.server.engine.matcher import Lexicon, Matcher, MatcherError
@@ -35,6 +37,7 @@ class Constraints:
         self._grammar = grammar = TurnGrammar(format, frozenset(vocabulary.control), eos)
         self._lexicon = Lexicon(vocabulary, grammar.spellings)
         self._compiled: Lru[list[Matcher]] = Lru(_GRAMMARS)
+        self._left_open = re.compile(grammar.left_open().encode())
         # Every format has reasoning markers, so only the template tells whether this model uses them.
         sample = template.oracle(template.thinking.on).reply(content="Yes.", reasoning=_THOUGHT) or ""
         markers = [marker.strip() for marker in (*format.reasoning.open, *format.reasoning.close)]
@@ -89,7 +92,17 @@ class Constraints:
             closer=self._closer,
             escapes=re.compile(grammar.escapes().encode()) if self._closer and (eager or exact) else None,
             budget=budget if self._closer else None,
+            forgiven=partial(self._forgiven, tools),
         )
+
+    def _forgiven(self, tools: Sequence[Tool], text: bytes, position: Position) -> bool:
+        """A model that forgot to close its last string would otherwise be kept inside it."""
+        tool = next((tool for tool in tools if tool.name == position.tool and not tool.strict), None)
+        if not (tool and position.key and self._left_open.search(text)):
+            return False
+        schema = Schema.of(tool.parameters)
+        is_text = schema.member(position.key).types() == {"string"}
+        return is_text and schema.keys().required <= {*position.keys, position.key}
 
     def _calls(self, tools: Sequence[Tool], parallel: bool, forced: bool) -> list[Matcher]:
         def write(loosely: bool) -> list[str]:

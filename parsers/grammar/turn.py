@@ -98,6 +98,12 @@ class TurnGrammar:
         close = pattern(self._format.reasoning.close)
         return either([pattern(self._format.end), close and close + r"(\n{0,3}[^\n]|\n{4})"]) or "(?!)"
 
+    def left_open(self) -> str:
+        """A regular expression for the end of a reply that closes its call, but not its last tag."""
+        forms = [form.calls for form in self._syntax.forms if isinstance(form.calls.arguments, Tags)]
+        ends = [f"{pattern(calls.close)}\\s*{pattern(calls.section.close)}" for calls in forms]
+        return (either(ends) or "(?!)") + r"\s*\Z"
+
     def call_openers(self) -> str:
         """A regular expression for enough of each opener that holds a control token to know it by."""
         format = self._format

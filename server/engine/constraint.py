@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
@@ -40,36 +40,41 @@ class Terms:
     # If there is one, the turn may not end inside reasoning: neither by an EOS token nor by this text.
     escapes: re.Pattern[bytes] | None = None
     budget: int | None = None
+    # Whether the parser makes a good call of a reply that ends so, although no grammar has it.
+    forgiven: Callable[[bytes, Position], bool] = lambda _text, _position: False
 
 
 class GrammarConstraint:
     def __init__(
         self, lexicon: Lexicon, terms: Terms, position: Position, tail: bytes, begun: bytes = b""
     ) -> None:
-        """`tail` is the turn so far, and `begun` the part of it that is the start of the answer."""
+        """`tail` is the turn so far, and `begun` the content in it."""
         self._lexicon = lexicon
         self._eos = lexicon.vocabulary.eos
         self._terms = terms
         self._recent = tail
+        self._position = position
         self._live: list[Matcher] = []  # The grammars that the reply still fits. Without any it is free.
         self._answer: Matcher | None = None
         self._opening: Matcher | None = None
-        self._closing: deque[int] = deque()
+        self._due: deque[int] = deque()  # Forced while no grammar applies, as the close of reasoning is.
         self._reasoning = position.section is Section.REASONING
         self._closed = False  # By us, though a parser inside a drafted call cannot see that yet.
         self._thought = 0
         self._missed = False  # Whether the open call went past the point at which a grammar could join it.
-        if terms.eager and position.section is Section.CONTENT:
-            self._bind([begun] if terms.answer else [b""])
+        if not (terms.eager and position.section is Section.CONTENT):
+            self._follow(position)
+        elif begun and not terms.answer:  # Some calls are known for calls only at the start of a line.
+            self._due.extend(lexicon(b"\n"))
+        else:
+            self._bind([begun])
             if terms.opening and (opening := terms.opening.after(b"")):
                 self._opening = opening
                 self._live.append(opening)
-        else:
-            self._follow(position)
 
     @property
     def bound(self) -> bool:
-        return bool(self._live)
+        return bool(self._live or self._due)
 
     def allows(self, token: int) -> bool:
         if forced := self.forced():
@@ -87,7 +92,7 @@ class GrammarConstraint:
 
     def mask(self) -> NDArray[np.bool_]:
         """Asked only after a refusal. In reasoning, that means that the model has done thinking."""
-        if self._reasoning and not self._closing:
+        if self._reasoning and not self._due:
             self._close()
         allowed = np.zeros(len(self._lexicon.vocabulary), np.bool_)
         if forced := self.forced():
@@ -101,26 +106,27 @@ class GrammarConstraint:
         return allowed
 
     def forced(self) -> Sequence[int]:
-        if self._closing or not self._live:
-            return self._closing
+        if self._due or not self._live:
+            return self._due
         return commonprefix([matcher.forced for matcher in self._live])
 
     def consume(self, token: int, position: Position) -> None:
+        self._recent, self._position = self._recent[-_RECENT_BYTES:] + self._lexicon.tokens[token], position
         if self._live:
             self._advance(token, position)
             return
-        self._recent = self._recent[-_RECENT_BYTES:] + self._lexicon.tokens[token]
         self._thought += self._reasoning
-        if self._closing:
-            self._closing.popleft()
-            if self._closing:
+        if self._due:
+            self._due.popleft()
+            if self._due:
                 return
             self._closed = True
         self._follow(position)
 
     def _may_end(self) -> bool:
         if self._live:
-            return any(matcher.complete for matcher in self._live)
+            complete = any(matcher.complete for matcher in self._live)
+            return complete or self._terms.forgiven(self._recent, self._position)
         return not (self._reasoning and self._terms.escapes)
 
     def _unbanned(self) -> list[Matcher]:
@@ -178,4 +184,4 @@ class GrammarConstraint:
         closer = self._terms.closer
         marker = closer.lstrip()
         begun = next((n for n in range(len(marker) - 1, 0, -1) if self._recent.endswith(marker[:n])), 0)
-        self._closing.extend(self._lexicon(marker[begun:] if begun else closer))
+        self._due.extend(self._lexicon(marker[begun:] if begun else closer))

@@ -82,6 +82,15 @@ def test_other_spellings_that_the_parser_reads_stay_legal(name, text):
     assert (calls_of(run.message), run.bound) == ([TIDE], True)
 
 
+def test_a_turn_may_end_where_only_the_last_strings_closing_tag_is_missing():
+    text = written("qwen_xml", TIDE).replace("</parameter>\n", "") + END
+    run = rig("qwen_xml").start(tools=TOOLS)
+    assert run.accepts(text)
+    assert calls_of(run.message) == [TIDE]
+    for tool in (Tool("tide", "", PORT, strict=True), Tool("tide", "", closed(**PORT["properties"], at={}))):
+        assert not accepts(text, "qwen_xml", tools=(tool,))
+
+
 @pytest.mark.parametrize("space", [" ", "\n", "\t", " \n"])
 def test_whitespace_cannot_go_on(space):
     assert not accepts('<tool_call>{"name":' + space * 8, tools=TOOLS)
@@ -211,6 +220,16 @@ def test_a_continued_answer_goes_on_from_its_own_start():
     assert not continuing('{\n  "port":').accepts(" 1")
     with pytest.raises(RequestError, match="not the start of JSON"):
         continuing("Well,")
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama3"])
+def test_a_forced_call_follows_continued_content(name):
+    messages = (Message("user", "Go."), Message("assistant", "Well,"))
+    run = rig(name).start("Well,", messages=messages, continue_final=True, tools=TOOLS, tool_choice=REQUIRED)
+    force(run)
+    assert not run.accepts(END)
+    assert run.accepts(("\n" + written(name, TIDE)).removeprefix(run.text) + END)
+    assert calls_of(run.message) == [TIDE]
 
 
 def test_a_call_that_the_prompt_began_is_held_too():
