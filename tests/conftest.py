@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def serve():
-    """`serve(script, ...)` starts a server on a scripted model (see `tests.support.serving`) for this test."""
+    """`serve(script, ...)` starts a scripted server for this test; see `tests.support.serving`."""
     from tests.support.serving import scripted_server
 
     with ExitStack() as stack:

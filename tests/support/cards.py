@@ -1,10 +1,13 @@
 """Templates, tokenizers and model cards for tests."""
 
+import importlib.metadata
+import re
 from functools import cache
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from mlx_fill.server.prompt.card import ModelCard, locate
 from mlx_fill.server.prompt.template import ChatTemplate
@@ -46,3 +49,25 @@ def make_card(template=CHATML, control=(), eos=(), context=32_768, format_name=N
     config = {"max_position_embeddings": context, "eos_token_id": tokenizer.convert_tokens_to_ids(list(eos))}
     special = {"eos_token": tokenizer.eos_token}
     return ModelCard("scripted", tokenizer, ChatTemplate(template, special), config, {}, format_name)
+
+
+@cache
+def qwen_tokenizer():
+    """Qwen's real vocabulary, as its makers ship it."""
+    file = importlib.metadata.distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
+    pattern = TikTokenConverter().pattern.replace(r"\p{N}{1,3}", r"\p{N}")  # Qwen splits digits singly.
+    converter = TikTokenConverter(str(file), pattern, extra_special_tokens=["<|im_start|>", "<|im_end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=converter.converted(), eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"])
+    return tokenizer
+
+
+def markers_in(template):
+    """What a real tokenizer for this template would have as control tokens."""
+    return tuple(sorted(set(re.findall(r"<[|｜][^<>\s]{1,30}>|<\w+\|>|\[/?[A-Z_]{4,}\]", template))))
+
+
+def format_card(name):
+    """A card for the project's own template of a format."""
+    template = own_template(name)
+    return make_card(template, markers_in(template), eos=("<|call|>",))

@@ -1,18 +1,20 @@
 """Backends and HTTP servers for tests, on the real engine."""
 
 import queue
-import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 from mlx_fill.configs.settings import Settings
 from mlx_fill.parsers.message import collect
-from mlx_fill.server.api.serving import Server, base_url, bind
+from mlx_fill.server.api.serving import Server
 from mlx_fill.server.backend import ModelBackend
+from mlx_fill.server.background import serving
+from mlx_fill.server.engine.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine, Weights
 from tests.support.cards import make_card
-from tests.support.scripted import OPENER, ScriptedModel
 
+OPENER = "<|im_start|>assistant\n"
 # A test model's own timings are noise, so guesses are planned on a fixed curve unless a test says otherwise.
 DEFAULTS = {"port": 0, "cost_curve": "m4-pro", "drain_seconds": 0}
 
@@ -28,10 +30,19 @@ def backend_for(make_module, card, make_draft=None, **settings):
 
 
 def scripted_backend(script, card=None, opener=OPENER, **settings):
-    """`script` is the reply's text, or a function from the prompt's text to it. See `ScriptedModel`."""
+    """`script` gives the text that follows the prompt's last `opener`: a string, or a function of the prompt.
+
+    It can also be a dict from whole prompts to replies.
+    """
     card = card or make_card()
-    reply = script if callable(script) else lambda _: script
-    return backend_for(lambda: ScriptedModel(card.vocabulary(), reply, opener), card, **settings)
+    reply = lru_cache(256)(script) if callable(script) else lambda _: script
+
+    def after_opener(text):
+        before, found, written = text.rpartition(opener.encode())
+        return reply((before + found).decode(errors="replace")) if found else "", written
+
+    steering = by_prompt(script) if isinstance(script, dict) else after_opener
+    return backend_for(lambda: ScriptedModel(card.vocabulary(), steering), card, **settings)
 
 
 @dataclass
@@ -43,18 +54,8 @@ class Served:
 
 @contextmanager
 def http_server(backend, **settings):
-    settings, ready = Settings(**DEFAULTS | settings), threading.Event()
-    with bind(settings) as sock:
-        server = Server(backend, settings, ready.set)
-        thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
-        url = base_url(sock)
-        thread.start()
-        try:
-            assert ready.wait(30)
-            yield Served(url, backend, server)
-        finally:
-            server.should_exit = True
-            thread.join()
+    with serving(backend, Settings(**DEFAULTS | settings)) as (url, server):
+        yield Served(url, backend, server)
 
 
 @contextmanager

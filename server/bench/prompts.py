@@ -1,0 +1,114 @@
+"""Draws requests at random, so that a server has seen none of them before."""
+
+import ast
+import sysconfig
+import textwrap
+from functools import cache
+from pathlib import Path
+from random import Random
+
+from mlx_fill.server.bench.client import Json
+
+SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+AGENT = {"role": "system", "content": "You answer every request with exactly one function call."}
+
+_CITIES = (
+    "Lisbon, Nairobi, Oslo, Hanoi, Quito, Perth, Dublin, Seville, Kyoto, Tunis, Denver, San Diego, Cape Town"
+)
+_NOUNS = "invoice parser router session billing upload search report ledger schedule account metrics gateway"
+_FOLDERS = "src lib app tests docs config"
+_TOPICS = (
+    "tides, glaciers, sourdough, railways, honeybees, lighthouses, volcanoes, libraries, comets, windmills"
+)
+_ANGLES = (
+    "a short essay about",
+    "a letter to a friend about",
+    "an explanation for a child of",
+    "a brief history of",
+)
+_MODULES = "argparse calendar configparser difflib gettext ipaddress pprint shlex shutil tarfile zipfile"
+_NEW_NAMES = ("source", "target", "subject", "given", "entry", "thing")
+
+
+def function(name: str, description: str, **types: str) -> Json:
+    """An OpenAI tool with an open schema, as most frameworks send them."""
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
+
+
+TOOLS = (
+    function("get_weather", "Get the current weather in a city.", city="string"),
+    function("read_file", "Read a file from disk.", path="string"),
+    function("search_code", "Search the code base for a pattern.", pattern="string"),
+    function("set_timer", "Start a countdown timer.", minutes="integer"),
+)
+
+
+def user(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def errand(chance: Random) -> str:
+    """Something that one of `TOOLS` does."""
+    city, (noun, other) = chance.choice(_CITIES.split(", ")), chance.sample(_NOUNS.split(), 2)
+    path = f"{chance.choice(_FOLDERS.split())}/{noun}.{chance.choice(['py', 'md', 'json'])}"
+    minutes = chance.randrange(2, 90)
+    return chance.choice(
+        [
+            f"What is the weather in {city}?",
+            f"Check the weather for {city} right now.",
+            f"Read the file {path}.",
+            f"Open {path} and read it.",
+            f"Search the code for {noun}_{other}.",
+            f'Search the code base for "{noun} {other}".',
+            f"Set a timer for {minutes} minutes.",
+            f"Start a {minutes} minute timer, please.",
+        ]
+    )
+
+
+def call(chance: Random) -> Json:
+    return {"messages": [AGENT, user(errand(chance))], "tools": TOOLS, "max_tokens": 80}
+
+
+def edit(chance: Random) -> Json:
+    """Rename a parameter of a function from Python's own library."""
+    source, parameter = chance.choice(_functions())
+    task = f"Rename the parameter `{parameter}` to `{chance.choice(_NEW_NAMES)}` in this function."
+    text = f"{task} Reply with only the full function.\n\n```python\n{source}\n```"
+    return {"messages": [SYSTEM, user(text)], "max_tokens": len(source) // 2}
+
+
+def prose(chance: Random) -> Json:
+    topic, city = (chance.choice(words.split(", ")) for words in (_TOPICS, _CITIES))
+    text = f"Write {chance.choice(_ANGLES)} {topic} in {city}."
+    return {"messages": [SYSTEM, user(text)], "max_tokens": 96}
+
+
+def typed_answer(chance: Random) -> Json:
+    city, noun = chance.choice(_CITIES.split(", ")), chance.choice(_NOUNS.split())
+    text = f"Ticket {chance.randrange(100, 999)}: the {noun} service in {city} is down. It is urgent."
+    fields = {"ticket_number": "integer", "service_name": "string", "city": "string", "is_urgent": "boolean"}
+    schema = function("", "", **fields)["function"]["parameters"] | {"additionalProperties": False}
+    answer = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": schema, "strict": True}}
+    return {"messages": [SYSTEM, user(text)], "response_format": answer, "max_tokens": 80}
+
+
+@cache
+def _functions() -> list[tuple[str, str]]:
+    found = []
+    for module in _MODULES.split():
+        for path in Path(sysconfig.get_path("stdlib")).glob(f"{module}.py"):
+            text = path.read_text(encoding="utf-8")
+            lines = text.splitlines()
+            for node in ast.walk(ast.parse(text)):
+                if isinstance(node, ast.FunctionDef):
+                    source = textwrap.dedent("\n".join(lines[node.lineno - 1 : node.end_lineno]))
+                    parameters = [arg.arg for arg in node.args.args if arg.arg not in ("self", "cls")]
+                    if parameters and 500 <= len(source) <= 900:
+                        found.append((source, parameters[0]))
+    return found

@@ -1,0 +1,89 @@
+"""An MLX module that steers its logits, so that a known reply can be replayed through the real engine."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, cast
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import KVCache
+
+from mlx_fill.fill.vocabulary import Vocabulary
+
+# From all the text so far to (the reply that it is in, the part of that reply already written).
+Script = Callable[[bytes], tuple[str, bytes]]
+
+_STEERED = 80  # The last tokens of a run; logits are never wanted further back.
+
+
+def by_prompt(replies: dict[str, str]) -> Script:
+    """A script from whole prompts to their replies. The dict may change between requests."""
+
+    def script(text: bytes) -> tuple[str, bytes]:
+        prompt = max((p for p in list(replies) if text.startswith(p.encode())), key=len, default="")
+        return replies.get(prompt, ""), text[len(prompt.encode()) :]
+
+    return script
+
+
+class ScriptedModel(nn.Module):  # type: ignore[misc]
+    """Writes its script's reply, then EOS. Once the text has left the script, it ends the turn.
+
+    Its only memory is its KV cache, which holds the token ids, so a wrong undo shows as a wrong reply.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, script: Script) -> None:
+        super().__init__()
+        self.model = _Trunk(vocabulary, script)
+        self._floor = mx.random.normal((len(vocabulary),), key=mx.random.key(0))
+
+    def make_cache(self) -> list[Any]:
+        return [KVCache()]
+
+    def __call__(self, inputs: mx.array, cache: list[Any]) -> mx.array:
+        return 40.0 * mx.equal(self.model(inputs, cache), mx.arange(self._floor.size)) + self._floor
+
+
+class _Trunk(nn.Module):  # type: ignore[misc]
+    def __init__(self, vocabulary: Vocabulary, script: Script) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(1, 1)  # Marks this module as the trunk.
+        self.steer = _Steer(vocabulary, script)
+
+    def __call__(self, inputs: mx.array, cache: list[Any]) -> mx.array:
+        return self.steer(inputs[..., None].astype(mx.float32), cache[0])
+
+
+class _Steer(nn.Module):  # type: ignore[misc]
+    def __init__(self, vocabulary: Vocabulary, script: Script) -> None:
+        super().__init__()
+        self._vocabulary = vocabulary
+        self._script = script
+        self._tokens_at = lru_cache(256)(self._spell_out)
+
+    def __call__(self, x: mx.array, cache: Any) -> mx.array:
+        keys, _ = cache.update_and_fetch(x[:, None], x[:, None])
+        ids = cast(list[int], keys[0, 0, :, 0].astype(mx.int32).tolist())
+        steered = min(x.shape[1], _STEERED)
+        text, targets = self._vocabulary.spell(ids[:-steered]), [0] * (x.shape[1] - steered)
+        for token in ids[-steered:]:
+            text += self._vocabulary.pieces[token]
+            targets.append(self._next(text))
+        return mx.array(targets, mx.float32)[None, :, None]
+
+    def _spell_out(self, reply: str) -> dict[int, int]:
+        tokens, at = {}, 0
+        for token in self._vocabulary.encode(reply):
+            tokens[at] = token
+            at += len(self._vocabulary.pieces[token])
+        return tokens
+
+    def _next(self, text: bytes) -> int:
+        reply, written = self._script(text)
+        rest = reply.encode().removeprefix(written)
+        if not rest or not reply.encode().startswith(written):
+            return max(self._vocabulary.eos)
+        token = self._tokens_at(reply).get(len(written))
+        return (
+            self._vocabulary.encode(rest[:40].decode(errors="ignore") or " ")[0] if token is None else token
+        )

@@ -1,0 +1,51 @@
+import re
+
+import pytest
+
+from mlx_fill.server.bench.workloads import WORKLOADS
+from mlx_fill.server.cli import main
+from tests.support.cards import SMALL_MODEL
+
+CALL = '<tool_call>\n{"name": "read_file", "arguments": {"path": "a.py"}}\n</tool_call>'
+
+
+def script(prompt):
+    return (
+        CALL
+        if "<tools>" in prompt
+        else '{"ticket_number": 1, "service_name": "a", "city": "b", "is_urgent": true}'
+    )
+
+
+def test_every_workload_is_timed_side_by_side(serve, capsys):
+    fast, slow = serve(script).url, serve(script, fill="off").url
+    main(
+        [
+            "bench",
+            f"fast={fast}",
+            slow,
+            "--workloads",
+            ",".join(WORKLOADS),
+            "--rounds",
+            "1",
+            "--estimate",
+            "m4-pro",
+        ]
+    )
+    printed = capsys.readouterr().out
+    for name in WORKLOADS:
+        assert re.search(rf"\| {name} .* \d+\.\d\dx .*\| (\d+)/\1 ", printed)
+    assert re.search(r"Client on .+, \d+ cores", printed)
+    assert re.search(r"skeleton \d+/\d+", printed) and "not a measurement" in printed
+
+
+def test_the_replay_saves_time_under_both_curves_and_says_what_it_is(capsys):
+    main(["bench", "--replay", SMALL_MODEL])
+    printed = capsys.readouterr().out
+    assert "scripted model" in printed and "not a measurement" in printed
+    assert [float(ratio) > 1 for ratio in re.findall(r"(\d\.\d\d)x", printed)] == [True] * 4
+
+
+def test_a_server_that_answers_with_an_error_is_reported_in_one_line(serve):
+    with pytest.raises(SystemExit, match="answered 401"):
+        main(["bench", serve("Hi.", api_key="secret").url])
