@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from mlx_fill.fill.echo import escape
-from mlx_fill.fill.guess import Span
+from mlx_fill.fill.guess import Ended, Span
 from mlx_fill.fill.habits import Habits, Phrase, phrases, stems
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.parsers.events import Position, Section
@@ -16,6 +16,7 @@ from mlx_fill.parsers.tools import Tool
 _FOCUS_CHARS = 6_000  # Values are looked for in this much of the latest messages.
 _MOST_KEYS = 8
 _SOURCE = "skeleton"
+_REST_OF_WORD = re.compile(r"\w+|(?=[.?!,]?(?:\s|\Z))")
 
 
 class CallSource:
@@ -35,6 +36,7 @@ class CallSource:
         self._after_result = last_tool is not None
         self._cues = {f"after {last_tool}"} if last_tool else stems(focus[:400] + " " + focus[-200:])
         self._phrases = list(phrases(self._focus))
+        self.ended: Ended | None = None
         self._used: set[str] = set()
         self._value: tuple[object, int] = (None, 0)  # Which value is open, and where its key ended.
 
@@ -48,7 +50,7 @@ class CallSource:
         if position.section is Section.CONTENT:
             return self._open(written, position)
         if position.tool is None:
-            return self._name(written)
+            return self._closing(written) or self._name(written)
         if position.key is None:
             return self._next_key(written, position.tool, position.keys)
         return self._in_value(written, position, position.tool, position.key)
@@ -83,6 +85,16 @@ class CallSource:
         else:
             return []
         return [first, *self._from_name(b"")]
+
+    def _closing(self, written: bytearray) -> list[Span]:
+        if self.ended is None:
+            return []
+        name, keys = self.ended
+        markup = self._skeletons.joint(name, _last(keys), None).before_key
+        done, depth = _resume(written, markup)
+        if depth <= _resume(written, self._skeletons.opener)[1] and depth < done:  # Another call has begun.
+            return []
+        return [Span(markup[done:], _SOURCE, "closing", 0.95, depth)] if depth else []
 
     def _name(self, written: bytearray) -> list[Span]:
         opener = self._skeletons.opener
@@ -173,9 +185,9 @@ class CallSource:
         if last and (begun or choices):
             yield last, "last", 0.4
         yield from ((choice, "choice", 1 / len(choices)) for choice in choices)
-        if 0 < len(begun) < 60:
-            if hit := re.search(rf"(?<!\w){re.escape(begun)}(?:\w+|(?=[.?!,]?(?:\s|\Z)))", self._focus):
-                yield hit[0], "word", 0.6
+        at = self._focus.find(f" {begun}") + 1 if 0 < len(begun) < 60 else 0
+        if at and (rest := _REST_OF_WORD.match(self._focus, at + len(begun))):
+            yield begun + rest[0], "word", 0.6
 
     def _from_phrases(
         self, name: str, keys: tuple[str, ...], begun: bool

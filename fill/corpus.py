@@ -14,7 +14,7 @@ BREAK = b"\0"  # Stands between passages.
 
 
 class Corpus:
-    """As in an LZ compressor, each table keeps the latest place of each hash, and a hit is checked on the text.
+    """As in an LZ compressor, a table keeps the latest place of each hash, and the text confirms a hit.
 
     When the text is full it starts over, so nothing is ever deleted.
     """

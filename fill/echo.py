@@ -36,18 +36,18 @@ def escape(text: str) -> str:
 class Echo:
     """Follows one place in a corpus for as long as the reply agrees with it, across edits."""
 
-    def __init__(self, corpus: Corpus, source: str, start: int = 0) -> None:
+    def __init__(self, corpus: Corpus, source: str) -> None:
         self._corpus = corpus
         self._source = source
-        self._place = start  # In the corpus; 0 while nothing is being copied.
+        self._place = 0  # In the corpus; 0 while nothing is being copied.
         self._written = 0  # The same point, in the reply.
-        self._depth = _SURE if start else 0
+        self._depth = 0
         self._left_at = 0  # Where a sure copy last broke off.
         self._renames: dict[bytes, bytes] = {}
 
     def suggest(self, written: bytearray, position: Position) -> list[Span]:
         place, how = self._follow(written) if self._place else (0, "")
-        if not place or (self._depth < _SURE and not how):
+        if not place or (self._depth < min(_SURE, len(written)) and not how):
             place, how = self._search(written, place)
         if not place:
             return []
@@ -119,6 +119,24 @@ class Echo:
             return place, how if place == found else ""
         self._place, self._written, self._depth = found, len(written), length
         return found, how
+
+
+class Rewrite(Echo):
+    """Echo of a text that the reply may repeat from its first token: a prediction, or code to change."""
+
+    def __init__(self, text: str, source: str, prior: float) -> None:
+        spelled = text.encode(errors="replace") + BREAK
+        super().__init__(Corpus(len(spelled) + 1), source)
+        self._prior = prior
+        self._place = self._left_at = self._corpus.end
+        self._corpus.add(spelled)
+
+    def suggest(self, written: bytearray, position: Position) -> list[Span]:
+        spans = super().suggest(written, position)
+        if self._depth < len(written):
+            return spans
+        self._depth = max(self._depth, _SURE * bool(written))
+        return [span._replace(kind=(self._source, "from the start"), prior=self._prior) for span in spans]
 
 
 class SelfEcho(Echo):

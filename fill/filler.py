@@ -1,6 +1,7 @@
 """Fill for one reply, and what it shares with the others: plans, indexed text and odds."""
 
 import json
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 from mlx_fill.fill import echo
 from mlx_fill.fill.calls import CallSource
 from mlx_fill.fill.corpus import BREAK, Corpus
-from mlx_fill.fill.guess import Guess, Source
+from mlx_fill.fill.guess import Ended, Guess, Source
 from mlx_fill.fill.guesser import Guesser
 from mlx_fill.fill.habits import Habits
 from mlx_fill.fill.lru import Lru
@@ -17,7 +18,7 @@ from mlx_fill.fill.probes import ProbeError, Prober
 from mlx_fill.fill.rows import Rows
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.vocabulary import Vocabulary
-from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position
+from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position, Section
 from mlx_fill.parsers.oracle import Oracle
 from mlx_fill.parsers.tools import Tool
 
@@ -26,6 +27,8 @@ Level = Literal["off", "strict", "all"]
 _PLANS = 32
 _PROMPT_BYTES = 8 << 20
 _HISTORY_BYTES = 1 << 20
+_BLOCK_CHARS = 50_000
+_CODE_BLOCK = re.compile(r"```.*?\n```", re.DOTALL)
 
 
 class Plan:
@@ -61,17 +64,23 @@ class Filler:
         self._guesser = guesser
         self._history = history
         self._call: list[str] = []  # The open call's name, then the pieces of its arguments.
+        # A call ends with its arguments, but its markup goes on: this is its tool and keys until then.
+        self._closing: Ended | None = None
 
-    def advance(self, token: int, events: Sequence[Event]) -> None:
+    def advance(self, token: int, events: Sequence[Event], position: Position) -> None:
+        if position.tool is not None:
+            self._closing = (position.tool, position.keys + (() if position.key is None else (position.key,)))
+        elif position.section is not Section.CALL:
+            self._closing = None
         if self._guesser:
             self._guesser.advance(token)
             self._learn(events)
 
     def asserted(self, written: Sequence[int], position: Position) -> Sequence[int]:
-        return self._rows.asserted(written, position) if self._rows else ()
+        return self._rows.asserted(written, position, self._closing) if self._rows else ()
 
     def propose(self, position: Position, floor: float) -> Guess:
-        return self._guesser.propose(position, floor) if self._guesser else Guess()
+        return self._guesser.propose(position, self._closing, floor) if self._guesser else Guess()
 
     def finish(self, events: Sequence[Event]) -> None:
         if self._guesser:
@@ -120,8 +129,9 @@ class Fill:
             echo.Echo(self._history, "history"),
         ]
         if context.prediction:
-            text = context.prediction.encode(errors="replace") + BREAK
-            predicted = Corpus(len(text) + 1)
-            copiers.insert(0, echo.Echo(predicted, "prediction", start=predicted.end))
-            predicted.add(text)
+            copiers.insert(0, echo.Rewrite(context.prediction, "prediction", 0.9))
+        elif not calls and (
+            block := _CODE_BLOCK.search(context.focus, max(0, len(context.focus) - _BLOCK_CHARS))
+        ):
+            copiers.append(echo.Rewrite(block[0], "echo", 0.4))
         return Guesser(self._vocabulary, Odds(self._odds), copiers, calls)

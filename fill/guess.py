@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from mlx_fill.parsers.events import Position
 
+Ended = tuple[str, tuple[str, ...]]  # The tool and the keys of a call whose closing markup is being written.
+
 
 class Span(NamedTuple):
     """Text that may come next. Spans of one `kind` are right about equally often, which is learned."""

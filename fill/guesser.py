@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 
 from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.guess import Guess, Source, Span
+from mlx_fill.fill.guess import Ended, Guess, Source, Span
 from mlx_fill.fill.odds import Odds
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position
@@ -46,8 +46,10 @@ class Guesser:
             if not right:
                 self._spans = []
 
-    def propose(self, position: Position, floor: float) -> Guess:
+    def propose(self, position: Position, ended: Ended | None, floor: float) -> Guess:
         """Nothing if the first token's chance is under `floor`."""
+        if self.calls:
+            self.calls.ended = ended
         best: list[Span] = []
         best_chance = -1.0
         for source in self._sources:
@@ -55,7 +57,7 @@ class Guesser:
             if spans and spans[-1].whole and self.calls:
                 spans += self.calls.close_value(position)
             if spans := [span for span in spans if span.text]:
-                # The call's own markup knows how the call goes on, where a copy of another call only seems to.
+                # Between values, a copy of another call only seems to know how this one goes on.
                 chance = self._odds.chance(*_kind(spans[0], 0)) + 0.2 * (
                     source is self.calls and not position.key
                 )

@@ -1,4 +1,4 @@
-"""What a model tends to do with a set of tools: which it calls, which keys it writes, where it finds values."""
+"""A model's habits with a set of tools: which it calls, which keys it writes, where it finds values."""
 
 import math
 import re
@@ -67,7 +67,7 @@ class Habits:
         return ranked, len(ranked) == 1 or scores[ranked[0]] > 2 * scores[ranked[1]]
 
     def rank_keys(self, name: str, written: Sequence[str]) -> tuple[list[str | None], bool]:
-        """What may follow these keys, likeliest first (None closes the call), and whether it was seen before."""
+        """What may follow these keys, likeliest first (None closes), and whether that is from experience."""
         keys = argument_keys(self._tools[name].parameters)
         remaining = [key for key in keys.declared if key not in written]
         options = [

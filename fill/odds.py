@@ -7,7 +7,7 @@ _MEMORY = 200.0  # Outcomes; older ones fade.
 
 
 class Odds:
-    """A reply's odds start from the server's, so that one that copies a file, or never does, soon shows it."""
+    """A reply's odds start from the server's, and soon show whether this reply is one that copies."""
 
     def __init__(self, wider: "Odds | None" = None) -> None:
         self._wider = wider

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from mlx_fill.fill.guess import Ended
 from mlx_fill.fill.lru import Lru
 from mlx_fill.fill.probes import ANSWER, ProbeError, Prober, Rendering
 from mlx_fill.fill.vocabulary import Vocabulary
@@ -20,7 +21,6 @@ _LONGEST_SPAN = 128  # Tokens of markup in a row; a template that writes more is
 _MOST_KEYS = 24  # With more keys to choose from, the choice is treated as free.
 _OTHER_KEYS = ("qz", "jx")  # Stand for any key that the schema does not declare.
 _LETTER = re.compile(rb"[^\W\d_]|[\x80-\xff]")
-_END = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,43 +39,48 @@ class _Way:
 
 
 class Table:
-    """The rows of one place in a call. Wherever all the legal ways agree on the next tokens, there is a row."""
+    """The rows of one place in a call: one wherever all the legal ways agree on the next tokens."""
 
     def __init__(self, ways: Iterable[_Way], vocabulary: Vocabulary, after_value: bool = False) -> None:
         onward: dict[Ids, list[_Way]] = {}
         for way in ways:
+            if len(way.ids) > _LONGEST_SPAN:
+                raise ProbeError(f"the template writes over {_LONGEST_SPAN} tokens of markup in a row")
             for cut in range(1, len(way.ids) + 1):
                 onward.setdefault(way.ids[:cut], []).append(way)
         self._rows: dict[Ids, Row] = {}
+        ahead: dict[Ids, Ids] = {}
         for written, open_ways in onward.items():
+            ahead[written] = _common(way.ids[len(written) :] for way in open_ways)
             # The first token after a value may have merged with the value's end.
             trigger = written[1:] if after_value and not _has_letter(written[:1], vocabulary) else written
             while trigger and vocabulary.pieces[trigger[0]].isspace():
                 trigger = trigger[1:]
-            if not _has_letter(trigger, vocabulary):
-                continue
-            emit: Ids = tuple(os.path.commonprefix([(*way.ids[len(written) :], _END) for way in open_ways]))
-            if trigger in self._rows:  # Two places look alike: keep what holds for both.
-                emit = tuple(os.path.commonprefix([emit, self._rows[trigger].emit]))
-            kind = open_ways[0].kind
-            if kind == "name" and len(open_ways) == len(onward[written[:1]]):
-                kind = "scaffold"
-            self._rows[trigger] = Row(trigger, tuple(token for token in emit if token != _END), kind)
+            if _has_letter(trigger, vocabulary):
+                kind = open_ways[0].kind
+                shared = kind == "name" and len(open_ways) == len(onward[written[:1]])
+                self._rows[trigger] = Row(trigger, ahead[written], "scaffold" if shared else kind)
+        # Markup repeats itself. Where a trigger also ends another place, only what holds for both is safe.
+        first_tokens = {trigger[0] for trigger in self._rows}
+        for written, emit in ahead.items():
+            for start in (at for at, token in enumerate(written) if token in first_tokens):
+                if (row := self._rows.get(written[start:])) and row.emit != emit:
+                    self._rows[row.trigger] = replace(row, emit=_common([row.emit, emit]))
         self._longest = max(map(len, self._rows), default=0)
         self._last_tokens = {trigger[-1] for trigger in self._rows}
 
-    def emit(self, written: Sequence[int]) -> Ids:
+    def emit(self, written: Sequence[int], only: Kind | None = None) -> Ids:
         if written[-1] in self._last_tokens:
             tail = tuple(written[-self._longest :])
             for start in range(len(tail)):
                 if row := self._rows.get(tail[start:]):
-                    return row.emit
+                    return row.emit if only in (None, row.kind) else ()
         return ()
 
-    def rows(self) -> list[Row]:
-        """Those that start a run; the rest only pick one up midway."""
-        starts = [(row, self._rows.get(row.trigger[:-1])) for row in self._rows.values() if row.emit]
-        return [row for row, before in starts if not (before and before.emit)]
+    def rows(self, proves: Callable[[Ids], bool] = lambda _: True) -> list[Row]:
+        """Those that start a run, among the ones whose trigger `proves` its place to the parser."""
+        firing = {trigger: row for trigger, row in self._rows.items() if row.emit and proves(trigger)}
+        return [row for trigger, row in firing.items() if trigger[:-1] not in firing]
 
 
 class Rows:
@@ -90,13 +95,13 @@ class Rows:
         self.opening = Table([way for tool in tools.values() for way in self._heads(tool)], vocabulary)
         self.turn_end = Table(self._turn_ends(), vocabulary)
 
-    def asserted(self, written: Sequence[int], position: Position) -> Ids:
+    def asserted(self, written: Sequence[int], position: Position, ended: Ended | None) -> Ids:
         if not position.proven or position.key is not None:
             return ()
         if position.section is not Section.CALL:
             return self.turn_end.emit(written)
         if position.tool is None:
-            return self.opening.emit(written)
+            return self.within(*ended).emit(written, "close") if ended else self.opening.emit(written)
         return self.within(position.tool, position.keys).emit(written)
 
     def within(self, name: str, keys: tuple[str, ...]) -> Table:
@@ -162,15 +167,15 @@ class Rows:
             )
             return
         runs = self._runs(real, low, high, names, not last)
-        yield from (_Way(ids, "close") for ids in runs)
         try:
             twice = self._prober.call(tool, last, twice=True)
-        except ProbeError:
-            return
-        for ids, more in zip(
-            runs, self._runs(twice, *twice.gaps[gap], names, not last, capped=False), strict=False
-        ):
-            yield _Way(_before_fork(ids, more), "close")
+            more = self._runs(twice, *twice.gaps[gap], names, not last)
+        except ProbeError:  # The template takes one call a turn.
+            more = runs
+        yield from (_Way(_common(pair), "close") for pair in zip(runs, more, strict=False))
+        # Without an EOS there is no telling where the model's turn ends and the template's own text begins.
+        if self._prober.tokenise(real.text)[-1][2] < len(real.text):
+            yield from (_Way(ids, "close") for ids in runs)
 
     def _turn_ends(self) -> Iterator[_Way]:
         def closing(text: bytes) -> Ids:
@@ -186,11 +191,9 @@ class Rows:
         if len(ids) <= _LONGEST_SPAN:
             yield _Way(ids, "turn end")
             for tool in list(self._tools.values())[:1]:
-                yield _Way(_before_fork(ids, closing(self._prober.answer_and_call(tool))), "turn end")
+                yield _Way(_common([ids, closing(self._prober.answer_and_call(tool))]), "turn end")
 
-    def _runs(
-        self, real: Rendering, low: int, high: int, names: Sequence[str], first: bool, capped: bool = True
-    ) -> list[Ids]:
+    def _runs(self, real: Rendering, low: int, high: int, names: Sequence[str], first: bool) -> list[Ids]:
         """The whole tokens between two offsets, broken at each counter."""
         if first:
             low = max(low, self._prober.call_start(real.text))
@@ -210,8 +213,6 @@ class Rows:
                     runs.append([])
                 else:
                     runs[-1].append(token)
-        if capped and sum(map(len, runs)) > _LONGEST_SPAN:
-            raise ProbeError(f"the template writes over {_LONGEST_SPAN} tokens of markup in a row")
         return [*map(self._settled, map(tuple, runs[:-1])), tuple(runs[-1])]
 
     def _settled(self, ids: Ids) -> Ids:
@@ -227,8 +228,8 @@ def _has_letter(ids: Ids, vocabulary: Vocabulary) -> bool:
     return _LETTER.search(vocabulary.spell(ids)) is not None
 
 
-def _before_fork(ids: Ids, other: Ids) -> Ids:
-    return tuple(os.path.commonprefix([ids, other]))
+def _common(runs: Iterable[Ids]) -> Ids:
+    return tuple(os.path.commonprefix(list(runs)))
 
 
 def _shared_words(first: bytes, second: bytes) -> int:

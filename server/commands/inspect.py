@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.format import Format
 from mlx_fill.configs.settings import ModelSettings
 from mlx_fill.configs.sources import add_flags, gather
 from mlx_fill.fill.filler import Plan
 from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers import Parser
+from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.schema import argument_keys
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.commands.tools_file import read_tools
@@ -41,31 +44,45 @@ def run(args: argparse.Namespace) -> None:
     card = ModelCard.read(settings.model, folder, settings)
     template, detection = card.template, card.detection
     print(f"format:   {detection.format.name}{' (derived from the template)' * detection.derived}")
-    print(
-        f"tools:    {'listed by the template' if template.quirks.lists_tools else 'added to the system message'}"
-    )
-    print(
-        f"thinking: {f'on {template.thinking.on}, off {template.thinking.off}' if template.thinking.on else 'no switch'}"
-    )
+    print("tools:   ", "listed by the template" if template.quirks.lists_tools else "in the system message")
+    thinking = template.thinking
+    print("thinking:", f"on {thinking.on}, off {thinking.off}" if thinking.on else "no switch")
     print(f"efforts:  {', '.join(template.thinking.efforts) or 'none'}\n")
     vocabulary = card.vocabulary()
     plan = Plan(template.oracle(), vocabulary, tools)
     if reason := detection.reason or plan.missing:
         print(f"no rows: {reason}")
     else:
-        print("\n".join(describe(plan, vocabulary, tools)))
+        print("\n".join(describe(plan, detection.format, vocabulary, tools)))
 
 
-def describe(plan: Plan, vocabulary: Vocabulary, tools: Sequence[Tool]) -> Iterator[str]:
+def describe(plan: Plan, format: Format, vocabulary: Vocabulary, tools: Sequence[Tool]) -> Iterator[str]:
     """The rows met when each tool's keys are written in their declared order, and why others are missing."""
     assert plan.rows is not None
-    tables = {"before the name": plan.rows.opening, "after an answer": plan.rows.turn_end}
+    opening = plan.rows.opening
+
+    def position(trigger: Sequence[int]) -> Position:
+        parser = Parser(format, tools)
+        parser.feed(vocabulary.decode(trigger))
+        return parser.position
+
+    places = {
+        "from the opener": opening.rows(
+            lambda ids: (at := position(ids)).section is Section.CALL and at.proven
+        ),
+        "after an answer": plan.rows.turn_end.rows(),
+    }
     for tool in tools:
         keys = argument_keys(tool.parameters).declared
-        for count in range(len(keys) + 1):
-            tables[f"{tool.name}({', '.join(keys[:count])})"] = plan.rows.within(tool.name, keys[:count])
-    for place, table in tables.items():
-        if rows := table.rows():
+        places[f"{tool.name}()"] = plan.rows.within(tool.name, ()).rows(
+            lambda ids: position(ids).tool is not None and not opening.emit(ids)
+        )
+        for count in range(1, len(keys) + 1):
+            places[f"{tool.name}({', '.join(keys[:count])})"] = plan.rows.within(
+                tool.name, keys[:count]
+            ).rows()
+    for place, rows in places.items():
+        if rows:
             yield f"{place}:"
         for row in rows:
             trigger, emit = vocabulary.decode(row.trigger), vocabulary.decode(row.emit)
