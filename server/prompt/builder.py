@@ -11,7 +11,7 @@ from mlx_fill.fill.lru import Lru
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.engine.job import Mark
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
+from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError, extend_system
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
 from mlx_fill.server.prompt.quirks import Json
 from mlx_fill.server.prompt.template import ChatTemplate
@@ -49,16 +49,17 @@ class PromptBuilder:
         defuse = self.encoder.defuse
         mode = self._mode(conversation)
         options = mode | self._documents(conversation)
-        messages = [self._defuse_message(message) for message in conversation.messages]
+        messages = [self._defuse_message(message) for message in _with_answer_schema(conversation)]
         tools = [
             Tool(defuse(t.name), defuse(t.description), defuse(t.parameters)) for t in conversation.tools
         ]
         if conversation.tool_choice.mode == "none":
             tools, tools_key = [], ""
-        if conversation.continue_final and not (messages[-1].content or messages[-1].reasoning):
+        continues = conversation.continue_final and bool(messages[-1].content or messages[-1].reasoning)
+        if conversation.continue_final and not continues:
             messages = messages[:-1] or [Message("user")]
         key = (json.dumps(mode), tools_key)
-        if conversation.continue_final and len(messages) == len(conversation.messages):
+        if continues:
             text = self._render_unfinished(messages, tools, options)
             tail = self._after(text, messages[:-1] or [Message("user")], tools, options)
         else:
@@ -128,11 +129,22 @@ class PromptBuilder:
             encoded = self.encoder.encode(text, self._context_tokens - 1)
         except TooLongError as error:
             raise RequestError(
-                f"This model's maximum context length is {self._context_tokens} tokens. However, your {param} "
-                f"resulted in at least {error.tokens} tokens. Please reduce the length of the {param}.",
+                f"This model's maximum context length is {self._context_tokens} tokens. "
+                f"However, your {param} resulted in at least {error.tokens} tokens. "
+                f"Please reduce the length of the {param}.",
                 param,
                 "context_length_exceeded",
             ) from error
         if not encoded.ids:
             raise RequestError("The prompt is empty.", param)
         return encoded
+
+
+def _with_answer_schema(conversation: Conversation) -> Sequence[Message]:
+    """A grammar makes the answer valid, but only the prompt can tell the model what the fields mean."""
+    if conversation.answer is None:
+        return conversation.messages
+    schema = json.dumps(conversation.answer.schema, ensure_ascii=False)
+    return extend_system(
+        conversation.messages, f"Give your final answer as JSON that fits this schema: {schema}"
+    )

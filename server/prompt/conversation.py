@@ -1,6 +1,6 @@
 """The one form into which every dialect turns a request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -57,3 +57,10 @@ class Conversation:
     choices: int = 1
     sampling: Sampling = field(default_factory=Sampling)
     limits: Limits = field(default_factory=Limits)
+
+
+def extend_system(messages: Sequence[Message], text: str) -> list[Message]:
+    """Add a paragraph to the system message, where it stays put from turn to turn."""
+    has_system = bool(messages) and messages[0].role == "system"
+    opening = messages[0].content if has_system else "You are a helpful assistant."
+    return [Message("system", f"{opening}\n\n{text}"), *messages[has_system:]]

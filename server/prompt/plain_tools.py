@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.prompt.conversation import Message
+from mlx_fill.server.prompt.conversation import Message, extend_system
 from mlx_fill.server.prompt.quirks import Json
 
 EXAMPLE = ToolCall("example", "function_name", {"key": "value"})
@@ -13,14 +13,12 @@ EXAMPLE = ToolCall("example", "function_name", {"key": "value"})
 
 def declare(messages: Sequence[Message], tools: Sequence[Json], example: str) -> list[Message]:
     """List the tools in the system message, with `example` to show how one is called."""
-    has_system = bool(messages) and messages[0].role == "system"
-    opening = messages[0].content if has_system else "You are a helpful assistant."
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    system = (
-        f"{opening}\n\nYou can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call one, answer in exactly this form:\n{example}"
+    return extend_system(
+        messages,
+        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call one, answer in exactly this form:\n{example}",
     )
-    return [Message("system", system), *messages[has_system:]]
 
 
 def write_call(call: ToolCall) -> str:

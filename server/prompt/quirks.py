@@ -65,7 +65,7 @@ def find_quirks(attempt: Attempt) -> Quirks:
     spoken = call | {"content": "probe_aside"}
     listing = attempt([user], tools)
     return Quirks(
-        system=shows(system, user) and system["content"] in attempt([system, user], None),
+        system=shows(system, user, reply, again) and system["content"] in attempt([system, user], None),
         late_system=shows(user, reply, system, again) and shows(user, reply, again, system),
         repeats_roles=shows(user, again, reply, _say("assistant", 5), _say("user", 6)),
         needs_user=not shows(reply, user) or not attempt([system], tools),
