@@ -44,5 +44,12 @@ class EngineSettings(BaseModel):
     cache_dir_gb: float = Field(10, gt=0, description="the most that the cache folder may hold")
 
 
-class Settings(HttpSettings, EngineSettings, ModelSettings):
+class ClusterSettings(BaseModel):
+    hosts: str | None = Field(
+        None, description="shard the model over these machines: H1,H2 or an MLX hostfile"
+    )
+    hosts_backend: Literal["ring", "jaccl"] = Field("ring", description="how the machines exchange tensors")
+
+
+class Settings(HttpSettings, ClusterSettings, EngineSettings, ModelSettings):
     pass

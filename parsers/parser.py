@@ -63,6 +63,11 @@ class Parser:
         """The stop string that ended the reply."""
         return self._stops.matched if self._stops else None
 
+    @property
+    def ended(self) -> bool:
+        """Whether the reply is over: by a stop string, or by markup that ends the turn."""
+        return self._finished or self._turn.ended
+
     def feed(self, text: str, special: bool = False) -> list[Event]:
         if self._finished:
             return []

@@ -124,7 +124,7 @@ class Schema:
                 seen[id(node)] = own({})
                 parts = list(_get(node, "allOf", list) or ())
                 if reference := _get(node, "$ref", str):
-                    parts.append(self._resolve(reference))
+                    parts.append(self.resolve(reference))
                 results = [own(node), *(visit(part, depth + 1) for part in parts)]
                 for keyword in ("anyOf", "oneOf"):
                     if branches := _get(node, keyword, list):
@@ -134,7 +134,7 @@ class Schema:
 
         return visit(self.node, 0)
 
-    def _resolve(self, reference: str) -> object:
+    def resolve(self, reference: str) -> object:
         document, *steps = unquote(reference).split("/")
         node: object = self.root if document == "#" else None
         for step in steps:

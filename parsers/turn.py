@@ -42,10 +42,9 @@ class Turn:
         self._spoiled = False  # By a malformed call.
         self._sure = False  # That the opener being read is not a mere mention.
         self._drafts: int | None = None  # While reading calls that may be drafts: those completed before.
-        self._drafted = [
-            0,
-            0,
-        ]  # In code and in reasoning: the offset up to which calls are known to be drafts.
+        # In code and in reasoning: the offset up to which calls are known to be drafts.
+        self._drafted = [0, 0]
+        self.ended = False
 
     @property
     def channel(self) -> Channel:
@@ -76,6 +75,7 @@ class Turn:
             else:
                 scan.skip(found.text)
                 self._obey(found)
+        self.ended = True
         if not found and scan.truncated:
             self.channel.cut_short()
         self._enter(Mode.DROPPED)

@@ -5,6 +5,8 @@ import logging
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.backend import ModelBackend
 from mlx_fill.server.engine import loading
+from mlx_fill.server.engine.model import Model
+from mlx_fill.server.engine.ranks import Leader
 from mlx_fill.server.engine.thread import Engine, Weights
 from mlx_fill.server.prompt.card import ModelCard, locate
 
@@ -14,8 +16,12 @@ GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def start(settings: Settings) -> ModelBackend:
-    name, code = settings.model or (CPU_MODEL if loading.on_cpu() else GPU_MODEL), settings.trust_remote_code
+def default_model() -> str:
+    return CPU_MODEL if loading.on_cpu() else GPU_MODEL
+
+
+def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
+    name, code = settings.model or default_model(), settings.trust_remote_code
     # The small files come first, so that a missing template shows before gigabytes are fetched.
     card = ModelCard.read(name, locate(name, weights=False, code=code), settings)
     if not card.detection.reads_calls:
@@ -24,9 +30,13 @@ def start(settings: Settings) -> ModelBackend:
     draft_folder = locate(settings.draft_model, weights=True, code=code) if settings.draft_model else None
 
     def load() -> Weights:
-        module = loading.load_module(folder, code)
+        module = loading.load_module(folder, code, sharded=leader is not None)
         draft = loading.load_module(draft_folder, code) if draft_folder else None
-        return Weights(module, loading.fingerprint(folder, module, settings.kv_bits), draft)
+        key = loading.fingerprint(folder, module, settings.kv_bits)
+        return Weights(module, key, draft, leader.model if leader else Model)
 
     logger.info("Loading %s (tool calls: %s)", name, card.detection.format.name)
-    return ModelBackend(card, Engine(load, settings), settings.fill)
+    engine = Engine(load, settings)
+    if leader:
+        leader.watch(engine.abandon)
+    return ModelBackend(card, engine, settings.fill)

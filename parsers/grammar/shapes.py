@@ -139,7 +139,7 @@ class Shapes:
         own = {word: value for word, value in node.items() if word in _ENFORCED}
         factors = [("allOf", self._flatten(part, depth + 1)) for part in _listed(node, "allOf")]
         if isinstance(reference := node.get("$ref"), str):
-            if (target := Schema.of(self.root)._resolve(reference)) is None:
+            if (target := Schema.of(self.root).resolve(reference)) is None:
                 self.give_up("$ref", f" to {reference!r}, which is not in the schema")
             factors.append(("$ref", self._flatten(target, depth + 1)))
         for keyword in ("anyOf", "oneOf"):

@@ -3,11 +3,17 @@
 import argparse
 import json
 import logging
+from contextlib import closing
+from typing import TYPE_CHECKING
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
 from mlx_fill.configs.sources import add_flags, gather
 from mlx_fill.server.engine.blas import load_openblas
+from mlx_fill.server.launch import launch
+
+if TYPE_CHECKING:
+    from mlx_fill.server.engine.ranks import Leader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = gather(Settings, args)
+    if settings.hosts:
+        launch(settings)
+    else:
+        serve_here(settings)
+
+
+def serve_here(settings: Settings, leader: "Leader | None" = None) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mlx_fill").setLevel(logging.INFO)
     from mlx_fill.server.api.serving import bind, serve
@@ -25,13 +38,10 @@ def run(args: argparse.Namespace) -> None:
         load_openblas()
         from mlx_fill.server.startup import start
 
-        backend = start(settings)
-        try:
+        with closing(start(settings, leader)) as backend:
             serve(backend, settings, sock, lambda url: _announce(backend.name, url, settings))
             if not backend.healthy():
                 raise UserError("The engine has stopped; the log above says why.")
-        finally:
-            backend.close()
 
 
 def _announce(name: str, url: str, settings: Settings) -> None:

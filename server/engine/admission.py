@@ -53,7 +53,7 @@ class Admission:
         """Evict, then drop checkpoints, and last send the youngest sequence back to the queue."""
         if self._reserved() > self._budget_bytes:
             for sequence in self.running:
-                sequence.cache.checkpoints.clear()
+                sequence.cache.drop_checkpoints()
         while len(self.running) > 1 and self._reserved() > self._budget_bytes:
             sequence = self.running.pop()
             sequence.draw = None  # It is drawn again, the same, after its tokens are fed anew.

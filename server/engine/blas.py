@@ -4,9 +4,11 @@ import ctypes
 import importlib.metadata
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 
+@cache
 def load_openblas() -> None:
     """Load OpenBLAS globally. MLX binds its matrix products at import, so call this first."""
     if sys.platform != "linux":

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -44,8 +44,9 @@ class Cache:
     def stateful(self) -> bool:
         return bool(self._stateful)
 
-    def layers(self) -> list[Any]:
-        """The caches as the model takes them."""
+    def begin_pass(self) -> list[Any]:
+        """The caches as the model takes them. The pass before can no longer be undone."""
+        _forget(*self.leaves)
         leaves = iter(self.leaves)
         return [CacheList(*(next(leaves) for _ in range(n))) if n else next(leaves) for n in self._nesting]
 
@@ -70,8 +71,7 @@ class Cache:
 
     def forget_pass(self) -> None:
         """Free what was kept to undo the last pass."""
-        for at in self._stateful:
-            _forget(self.leaves[at])
+        _forget(*self.leaves)
 
     def checkpoint(self, position: int, mark: Mark) -> None:
         """Keep the state at a position within the last pass, or at its end."""
@@ -83,13 +83,16 @@ class Cache:
         self.checkpoints = [old for old in self.checkpoints if old not in stale]
         self.checkpoints.append(Checkpoint(position, mark, states))
 
+    def drop_checkpoints(self) -> None:
+        self.checkpoints = []
+
     def reach(self, shared: int) -> int:
         """The furthest position, up to `shared`, from which a fork can start."""
         if shared >= self.length or not self._stateful:
             return min(shared, self.length)
         return max((point.position for point in self.checkpoints if point.position <= shared), default=0)
 
-    def fork(self, position: int) -> "Cache":
+    def fork(self, position: int) -> Self:
         """An independent cache at a position that `reach` gave."""
         twin = copy.copy(self)
         twin.length = position
@@ -111,9 +114,10 @@ def held_bytes(caches: Sequence[Cache], live: bool = True) -> int:
     return sum(point.nbytes for point in points.values()) + sum(cache.nbytes for cache in caches if live)
 
 
-def _forget(leaf: Any) -> None:
-    if isinstance(leaf, RecurrentCache):
-        leaf.forget()
+def _forget(*leaves: Any) -> None:
+    for leaf in leaves:
+        if isinstance(leaf, RecurrentCache):
+            leaf.forget()
 
 
 def _flatten(layers: Sequence[Any]) -> Iterator[Any]:

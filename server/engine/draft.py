@@ -41,7 +41,7 @@ class Draft:
         if self._offers % _RETRY_OFFERS == 0:
             self._odds = Odds()
         count = min(_MOST_TOKENS, sequence.reply.room - 1)
-        chance, price = self._odds.chance("draft", _PRIOR), self._step_s / self._target_step_s
+        chance, price = self._odds.chance("draft", _PRIOR), self._price()
         promise = max((sum(accumulate([chance] * n, mul)) - n * price for n in range(count + 1)), default=0)
         if promise <= sum(accumulate(other.chances, mul)):
             return other
@@ -79,6 +79,9 @@ class Draft:
         if (cache := sequence.draft_cache) and not sequence.failed:
             self._prefixes.add(Entry(sequence.tokens(0, cache.length), cache, cache.length))
             self._prefixes.shrink(self._budget_bytes)
+
+    def _price(self) -> float:
+        return self._step_s / self._target_step_s
 
     def _score(self, sequence: Sequence) -> None:
         start, tokens = self._drafted.pop(sequence, (sequence.length, []))

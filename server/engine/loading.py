@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import psutil
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load_model, sharded_load
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
@@ -24,12 +24,18 @@ def on_cpu() -> bool:
     return mx.default_device() == mx.Device(mx.cpu)
 
 
-def load_module(folder: Path, trust_remote_code: bool) -> nn.Module:
+def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) -> nn.Module:
+    """With `sharded`, only this rank's part of the weights."""
     try:
-        module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+        if sharded:
+            # Without a tokenizer config, `sharded_load` would run the tokenizer's code unasked.
+            trust = {"trust_remote_code": trust_remote_code}
+            module, _, config = sharded_load(str(folder), return_config=True, tokenizer_config=trust, **trust)
+        else:
+            module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
         cause = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "--trust-remote-code")
-        raise UserError(f"Cannot load the model in {folder}: {cause}") from error
+        raise UserError(f"Cannot {'shard' if sharded else 'load'} the model in {folder}: {cause}") from error
     # MLX's CPU back end has a BLAS only for float32, which is many times faster there than half precision.
     wide_bytes = sum(4 * array.size for _, array in tree_flatten(module.parameters()))
     if (

@@ -27,7 +27,7 @@ class Run:
 
 
 class Model:
-    def __init__(self, module: nn.Module, kv_bits: int | None = None) -> None:
+    def __init__(self, module: nn.Module, kv_bits: int | None = None, may_pack: bool = True) -> None:
         self._module = module
         self._kv_bits = kv_bits
         self._packer = Packer(module)
@@ -43,7 +43,7 @@ class Model:
         self.width: int = expected.shape[-1]
         self._token_bytes, self._fixed_bytes = _footprint(probe)
         self.undoes = self._agrees("undo guesses", self._after_undo, expected)
-        self.packs = self._agrees("share a pass between sequences", self._when_packed, expected)
+        self.packs = may_pack and self._agrees("share a pass between sequences", self._when_packed, expected)
 
     def new_cache(self) -> Cache:
         return Cache(make_prompt_cache(self._module), self._kv_bits)
@@ -68,11 +68,9 @@ class Model:
             for run, end in zip(runs, accumulate(widths), strict=True)
             for back in range(run.rows, 0, -1)
         ]
-        for run in runs:
-            run.cache.forget_pass()
         logits = self._packer.forward(
             mx.concatenate([run.tokens.astype(mx.int32) for run in runs]),
-            [run.cache.layers() for run in runs],
+            [run.cache.begin_pass() for run in runs],
             widths,
             [width <= UNDO_TOKENS for width in widths],
             None if len(rows) == sum(widths) else mx.array(rows or [0]),

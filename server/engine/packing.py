@@ -150,7 +150,7 @@ class Packer:
         cache: RecurrentCache,
         back: int,
     ) -> None:
-        """The projections are at hand and the output is never evaluated, so only the recurrence is paid for."""
+        """The projections are at hand and the output is never evaluated: only the recurrence costs."""
         whole, projected, start, end = place
 
         def shorten(value: Any) -> Any:

@@ -61,7 +61,8 @@ class PrefixCache:
     def add(self, entry: Entry) -> None:
         entry.cache.forget_pass()
         mx.async_eval(entry.cache.arrays())
-        self.entries = [old for old in self.entries if not _covers(entry, old)][1 - _MOST_ENTRIES :] + [entry]
+        kept = [old for old in self.entries if not _covers(entry, old)]
+        self.entries = [*kept, entry][-_MOST_ENTRIES:]
         self._recount()
 
     def shrink(self, budget_bytes: int) -> None:

@@ -98,8 +98,8 @@ class Reply:
             events = parser.feed(self._decoder.decode(token.piece))
         self._note(events)
         self.position = parser.position
-        self.job.filler.advance(token.id, events)
-        if parser.stopped is not None:
+        self.job.filler.advance(token.id, events, self.position)
+        if parser.ended:
             self._end("stop")
         elif not self.room:
             self._end("length")

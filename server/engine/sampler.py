@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -76,7 +77,7 @@ class Sampler:
 
         Its noise is fresh: the first draw has shown that the old noise favoured a forbidden token.
         """
-        masked = mx.where(mx.asarray(allowed[: self._width]), scores, -mx.inf)
+        masked = mx.where(mx.array(cast(Any, allowed[: self._width])), scores, -mx.inf)
         return int(self.sample(masked[None], -1 - position).item())  # type: ignore[arg-type]
 
     def _seed(self, position: int) -> int:

@@ -85,10 +85,11 @@ class Scheduler:
                 sum(run.tokens.size for run in runs.values()), self._context(), time.perf_counter() - started
             )
         if not pipelined:
-            for sequence in runs:
+            drawn = [sequence for sequence in runs if sequence.draw]
+            for sequence in drawn:
                 with _contained(sequence):
                     sequence.settle()
-            self._send(list(runs))
+            self._send(drawn)
         self._housekeep()
 
     def fail_running(self, message: str) -> None:

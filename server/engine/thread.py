@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -38,6 +39,7 @@ class Weights:
     module: nn.Module
     key: str = ""  # Names the weights in the cache folder.
     draft: nn.Module | None = None
+    make_model: Callable[[nn.Module, int | None], Model] = Model
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[_Submission | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open = True
+        self._abandoned = False
         self._unread = 0  # Jobs in the inbox.
         self._load = Load()
         self._disk: DiskCache | None = None
@@ -89,7 +92,13 @@ class Engine:
 
     def close(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        while self._thread.is_alive() and not self._abandoned:
+            self._thread.join(0.1)
+
+    def abandon(self, message: str) -> None:
+        """Give up from another thread, when the engine's own may be stuck in a pass for good."""
+        self._abandoned = True
+        self._refuse_all(message)
 
     def _main(self, load: Callable[[], Weights], ready: Future[None]) -> None:
         try:
@@ -106,7 +115,7 @@ class Engine:
 
     def _build(self, weights: Weights) -> Scheduler:
         settings = self._settings
-        self._model = model = Model(weights.module, settings.kv_bits)
+        self._model = model = weights.make_model(weights.module, settings.kv_bits)
         budget = loading.claim_memory(settings)
         costs: planner.Costs | None = None
         draft = None
@@ -168,15 +177,19 @@ class Engine:
             self._load = self._scheduler.admission.load()
         return True
 
-    def _shut_down(self) -> None:
+    def _refuse_all(self, message: str) -> None:
         with self._lock:
             if hasattr(self, "_scheduler"):
                 admission = self._scheduler.admission
                 for sequence in [*admission.running, *admission.waiting]:
-                    fail(sequence, _STOPPED)
-            while not self._inbox.empty():
-                _refuse(submission.jobs if (submission := self._inbox.get()) else (), _STOPPED)
+                    fail(sequence, message)
+            with suppress(queue.Empty):
+                while True:
+                    _refuse(submission.jobs if (submission := self._inbox.get_nowait()) else (), message)
             self._open = False
+
+    def _shut_down(self) -> None:
+        self._refuse_all(_STOPPED)
         if self._disk:
             self._disk.close(self._scheduler.admission.prefixes.entries)
         mx.synchronize()
