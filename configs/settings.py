@@ -32,10 +32,10 @@ class EngineSettings(BaseModel):
     )
     max_batch: int = Field(16, ge=1, description="sequences that run at once")
     max_queue: int = Field(256, ge=1, description="sequences that may wait")
-    prefill_chunk: int = Field(2048, ge=1, description="the most prompt tokens in one pass")
+    prefill_chunk: int = Field(512, ge=1, description="the most prompt tokens in one pass")
     memory_gb: float | None = Field(None, gt=0, description="memory for caches (default: from the device)")
     wired_gb: float | None = Field(
-        None, ge=0, description="memory to keep wired on Metal (default: from the device)"
+        None, ge=0, description="memory to keep wired on Metal (default: weights and caches)"
     )
     kv_bits: int | None = Field(
         None, ge=4, le=8, multiple_of=4, description="quantise KV caches to 4 or 8 bits"

@@ -10,6 +10,7 @@ from mlx_fill.parsers.events import Position
 
 _AHEAD = 400  # Bytes offered at a time.
 _SURE = 24  # Bytes in a row that show the reply to be a copy.
+_REWRITE_CHARS = 500_000
 _NEARBY = 600  # How far past an edit the copy is expected to resume.
 _WORD = re.compile(rb"(?<!\\)\w+|(?<=\\[nt])\w+")  # The n of an escaped newline begins no word.
 _LAST_WORD = re.compile(rb"(?:%s)\Z" % _WORD.pattern)
@@ -125,7 +126,7 @@ class Rewrite(Echo):
     """Echo of a text that the reply may repeat from its first token: a prediction, or code to change."""
 
     def __init__(self, text: str, source: str, prior: float) -> None:
-        spelled = text.encode(errors="replace") + BREAK
+        spelled = text[:_REWRITE_CHARS].encode(errors="replace") + BREAK
         super().__init__(Corpus(len(spelled) + 1), source)
         self._prior = prior
         self._place = self._left_at = self._corpus.end

@@ -1,8 +1,8 @@
 """Fill for one reply, and what it shares with the others: plans, indexed text and odds."""
 
 import json
-import re
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,8 +27,6 @@ Level = Literal["off", "strict", "all"]
 _PLANS = 32
 _PROMPT_BYTES = 8 << 20
 _HISTORY_BYTES = 1 << 20
-_BLOCK_CHARS = 50_000
-_CODE_BLOCK = re.compile(r"```.*?\n```", re.DOTALL)
 
 
 class Plan:
@@ -94,7 +92,10 @@ class Filler:
             elif isinstance(event, ArgumentsDelta):
                 self._call.append(event.text)
             elif isinstance(event, CallEnd) and event.complete and self._guesser and self._guesser.calls:
-                self._guesser.calls.learn(self._call[0], json.loads("".join(self._call[1:])))
+                with suppress(
+                    ValueError, RecursionError
+                ):  # Python has limits on digits and depth; JSON has none.
+                    self._guesser.calls.learn(self._call[0], json.loads("".join(self._call[1:])))
 
 
 class Fill:
@@ -130,8 +131,12 @@ class Fill:
         ]
         if context.prediction:
             copiers.insert(0, echo.Rewrite(context.prediction, "prediction", 0.9))
-        elif not calls and (
-            block := _CODE_BLOCK.search(context.focus, max(0, len(context.focus) - _BLOCK_CHARS))
-        ):
-            copiers.append(echo.Rewrite(block[0], "echo", 0.4))
+        elif not calls and (block := _code_block(context.focus)):
+            copiers.append(echo.Rewrite(block, "echo", 0.4))
         return Guesser(self._vocabulary, Odds(self._odds), copiers, calls)
+
+
+def _code_block(text: str) -> str:
+    """The first one, with its fences."""
+    code, closed, _ = text.partition("```")[2].partition("\n```")
+    return f"```{code}{closed}" if closed else ""

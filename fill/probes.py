@@ -42,6 +42,8 @@ class Prober:
         The `variant` has another id and other values, and its last value is of another type unless the
         schema demands a string.
         """
+        if len(set(keys)) < len(keys):
+            raise ProbeError("a key is repeated")
         arguments: dict[str, object] = {}
         for number, key in enumerate(keys):
             types = value_types(tool.parameters, key)

@@ -28,6 +28,7 @@ class Skeletons:
         start = prober.call_start(text)
         self.preamble = text[:start]  # What a call shares with an answer, such as the end of reasoning.
         self.opener = text[start : text.index(sample.name.encode())]
+        self._after_key = prober.call(sample, ["Zqk"]).gap(0).rpartition(b"Zqk")[2][:2]
         self.escapes = prober.escapes(sample)
 
     def joint(self, name: str, previous: str | None, key: str | None) -> Joint:
@@ -45,10 +46,8 @@ class Skeletons:
             markup = markup[len(self.preamble) + len(self.opener) + len(tool.name.encode()) :]
         if key is None:
             return Joint(markup)
-        # A short key also occurs inside the markup's own words; the real one is where a placeholder goes.
-        placeholder = self._prober.call(Tool(tool.name), ["Zqk"]).gap(0).rpartition(b"Zqk")[2]
         spelled = key.encode()
-        at = markup.rfind(spelled + placeholder[:2])
+        at = markup.rfind(spelled + self._after_key)  # A short key also occurs inside the markup's own words.
         if at < 0:
             return Joint(markup)
         return Joint(markup[:at], spelled, markup[at + len(spelled) :])

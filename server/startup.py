@@ -1,6 +1,8 @@
 """From settings to a running backend. Importing this module imports MLX."""
 
+import gc
 import logging
+import sys
 
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.backend import ModelBackend
@@ -39,4 +41,8 @@ def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
     engine = Engine(load, settings)
     if leader:
         leader.watch(engine.abandon)
-    return ModelBackend(card, engine, settings.fill)
+    backend = ModelBackend(card, engine, settings.fill)
+    # A step takes the GIL back many times, and each time waits this long for a thread that is rendering.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # A full collection would walk the tokenizer and the libraries, and stall every stream.
+    return backend

@@ -36,10 +36,8 @@ class Admission:
 
     def admit(self, has_time: Callable[[], bool]) -> None:
         """Start waiting sequences in order, while the next pass `has_time` for another prompt."""
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.over)
         for sequence in list(self.waiting):
-            if sequence.over:
-                self.waiting.remove(sequence)
-                continue
             if len(self.running) >= self._max_batch or not has_time():
                 return
             if self.running and self._reserved() + self._needs(sequence) > self._budget_bytes:

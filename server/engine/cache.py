@@ -96,7 +96,11 @@ class Cache:
         """An independent cache at a position that `reach` gave."""
         twin = copy.copy(self)
         twin.length = position
-        twin.checkpoints = [p for p in self.checkpoints if p.position <= position and p.mark in _INHERITED]
+        twin.checkpoints = [
+            p
+            for p in self.checkpoints
+            if p.position == position or (p.position < position and p.mark in _INHERITED)
+        ]
         twin.leaves = [_cut(leaf, position) if trims(leaf) else leaf for leaf in self.leaves]
         point = next((point for point in self.checkpoints if point.position == position), None)
         for number, at in enumerate(self._stateful):

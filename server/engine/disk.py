@@ -54,7 +54,7 @@ class DiskCache:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-            for leftover in folder.glob(f"{self._prefix}*.part"):
+            for leftover in folder.glob(_PATTERN + ".part"):
                 leftover.unlink()
         except OSError as error:
             raise UserError(f"Cannot use {folder} as the cache folder: {error.strerror}.") from error

@@ -64,7 +64,9 @@ class Draft:
                 cache = cache.fork(cache.length)
             [logits] = self._model.forward([Run(cache, token, 1)])
             # Drawn with the target's own noise, a draft agrees with it far more often than a greedy one.
-            token = sequence.sampler.sample(logits.astype(mx.float32), len(sequence.reply.written) + number)
+            token = sequence.sampler.sample(
+                logits[:, : sequence.sampler.width].astype(mx.float32), len(sequence.reply.written) + number
+            )
             mx.async_eval(token)
             drafted.append(token)
         tokens: list[int] = mx.concatenate(drafted).tolist()  # type: ignore[assignment]

@@ -40,7 +40,7 @@ class WindowCache(RotatingKVCache):  # type: ignore[misc]
         return self.keys[..., self._start : self._idx, :], self.values[..., self._start : self._idx, :]
 
     def make_mask(self, N: int, window_size: int | None = None, return_array: bool = False) -> Any:
-        window, kept = window_size or self.max_size, min(self._idx, self.max_size - 1)
+        window, kept = min(window_size or self.max_size, self.max_size), min(self._idx, self.max_size - 1)
         if kept + N > window or (return_array and N > 1):
             return create_causal_mask(N, kept, window_size=window)
         return "causal" if N > 1 else None

@@ -53,23 +53,26 @@ def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) ->
 def claim_memory(settings: EngineSettings) -> int:
     """Set MLX's limits, once the weights are loaded, and return the budget for caches in bytes."""
     mx.set_cache_limit(_FREED_BUFFER_BYTES)
-    if mx.metal.is_available():
-        wired = _device_bytes() if settings.wired_gb is None else int(settings.wired_gb * GB)
+    weights = mx.get_active_memory()
+    budget = int(
+        settings.memory_gb * GB if settings.memory_gb else _CACHE_SHARE * max(_device_bytes() - weights, 0)
+    )
+    if mx.metal.is_available() and not on_cpu():
+        wired = weights + budget if settings.wired_gb is None else int(settings.wired_gb * GB)
         mx.set_wired_limit(min(wired, _device_bytes()))
-    if settings.memory_gb:
-        return int(settings.memory_gb * GB)
-    return int(_CACHE_SHARE * max(_device_bytes() - mx.get_active_memory(), 0))
+    return budget
 
 
 def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
     """Seconds for one pass of each width."""
-    cache, seconds = model.new_cache(), []
-    for width in (1, *widths):  # The first pass also allocates the cache.
+    cache, seconds = model.new_cache(), {}
+    # The first pass allocates the cache, and on a GPU the first of each width also builds its kernels.
+    for width in (1, *widths) if on_cpu() else (1, *widths, *widths):
         started = time.perf_counter()
         mx.eval(model.forward([Run(cache, mx.arange(5, 5 + width), width)]))
-        seconds.append(time.perf_counter() - started)
+        seconds[width] = time.perf_counter() - started
     cache.forget_pass()
-    return seconds[1:]
+    return [seconds[width] for width in widths]
 
 
 def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> str:
@@ -85,9 +88,8 @@ def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> str:
 
 
 def _device_bytes() -> int:
-    if mx.metal.is_available():
-        return int(mx.device_info()["max_recommended_working_set_size"])
     if not on_cpu():
-        return int(mx.device_info()["total_memory"])
+        info = mx.device_info()  # Metal recommends a share of the memory; CUDA reports only the total.
+        return int(info.get("max_recommended_working_set_size") or info["total_memory"])
     limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
     return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 1 << 62)

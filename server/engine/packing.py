@@ -74,7 +74,7 @@ class Packer:
             and any(isinstance(child, nn.Embedding | nn.QuantizedEmbedding) for child in module.modules())
         ]
         trunk = min(trunks, key=lambda module: len(module.modules()), default=model)
-        if trunk is not model:
+        if trunk is not model and id(trunk) not in inside:
             _intercept(trunk, self._keep_rows)
 
     def forward(
@@ -102,10 +102,10 @@ class Packer:
             hidden, self._rows = hidden[:, self._rows], None
         return hidden
 
-    def _project(self, stock: Stock, x: mx.array) -> Any:
+    def _project(self, stock: Stock, x: mx.array, *rest: Any) -> Any:
         share = self._share
-        if share is None:
-            return stock(x)
+        if share is None or rest:
+            return stock(x, *rest)
         if x is share.part:
             if id(stock) not in share.projected:
                 share.projected[id(stock)] = stock(share.whole)
@@ -113,10 +113,11 @@ class Packer:
         share.last = (stock, x, stock(x))
         return share.last[2]
 
-    def _mix(self, stock: Stock, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+    def _mix(self, stock: Stock, *inputs: Any, **kwargs: Any) -> Any:
         alone = len(self._widths) <= 1
-        if alone and not (any(self._recorded) and _recurrent(args, kwargs)):
-            return stock(x, *args, **kwargs)
+        if alone and not (inputs and any(self._recorded) and _recurrent(inputs, kwargs)):
+            return stock(*inputs, **kwargs)
+        x, *args = inputs
         projected: dict[int, mx.array] = {}
         shares, results = [], []
         for number, (start, end) in enumerate(pairwise(accumulate(self._widths, initial=0))):

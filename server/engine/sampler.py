@@ -17,7 +17,7 @@ _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
 class Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int], width: int) -> None:
         self._sampling = sampling
-        self._width = width
+        self.width = width
         self._bias = None
         if sampling.logit_bias:
             self._bias = self._count(list(sampling.logit_bias), mx.array(list(sampling.logit_bias.values())))
@@ -36,7 +36,7 @@ class Sampler:
             if len(written) > self._counted:
                 self._counts = self._counts + self._count(written[self._counted :])
                 self._counted = len(written)
-            guessed = mx.array([-1, *guesses])[:, None] == mx.arange(self._width)
+            guessed = mx.array([-1, *guesses])[:, None] == mx.arange(self.width)
             counts = self._counts + mx.cumsum(guessed.astype(mx.float32), axis=0)
             if self._in_prompt is not None:
                 damped = mx.where(logits > 0, logits / self._repetition, logits * self._repetition)
@@ -51,10 +51,12 @@ class Sampler:
         sampling = self._sampling
         if not sampling.temperature or sampling.temperature < _GREEDY_BELOW:
             return mx.argmax(scores, axis=-1)
+        if missing := self.width - scores.shape[-1]:  # A draft model's logits, which must get the same noise.
+            scores = mx.pad(scores, [(0, 0), (0, missing)], constant_values=-mx.inf)
         scores = scores / sampling.temperature
         keys = [mx.random.key(self._seed(position + row)) for row in range(scores.shape[0])]
         candidates = None
-        if sampling.top_k and sampling.top_k < self._width:
+        if sampling.top_k and sampling.top_k < self.width:
             # Narrowing first spares sorting and noising the whole vocabulary. In order of id, each
             # candidate keeps its noise when rounding reorders two near ties.
             candidates = mx.sort(
@@ -77,7 +79,7 @@ class Sampler:
 
         Its noise is fresh: the first draw has shown that the old noise favoured a forbidden token.
         """
-        masked = mx.where(mx.array(cast(Any, allowed[: self._width])), scores, -mx.inf)
+        masked = mx.where(mx.array(cast(Any, allowed[: self.width])), scores, -mx.inf)
         return int(self.sample(masked[None], -1 - position).item())  # type: ignore[arg-type]
 
     def _seed(self, position: int) -> int:
@@ -86,4 +88,4 @@ class Sampler:
         )
 
     def _count(self, tokens: Sequence[int], amounts: mx.array | float = 1.0) -> mx.array:
-        return mx.zeros(self._width).at[mx.array(list(tokens))].add(amounts)
+        return mx.zeros(self.width).at[mx.array(list(tokens))].add(amounts)

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _IDLE_S = 0.2  # The quiet after which caches are written to disk.
 _DRAFT_SHARE = 0.2  # Of the cache budget.
+_PADDING_TOKENS = 512  # Models with one tokenizer pad their logits differently.
 _STOPPED = "The engine has stopped."
 
 
@@ -125,7 +126,7 @@ class Engine:
             costs = planner.FixedCosts(curve) if curve else planner.MeasuredCosts(seconds)
             if weights.draft is not None:
                 small = Model(weights.draft)
-                if small.width != model.width:
+                if abs(small.width - model.width) > _PADDING_TOKENS:
                     raise UserError(
                         f"The draft model has {small.width} tokens and the model has {model.width}."
                     )

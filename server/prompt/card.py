@@ -1,6 +1,7 @@
 """Everything about a model but its weights: where its files are, its tokenizer, template and defaults."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer
 
 from mlx_fill.configs.errors import UserError
@@ -22,6 +24,7 @@ from mlx_fill.server.prompt.template import ChatTemplate
 from mlx_fill.server.prompt.tokenizer import read_vocabulary
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_OTHER_RUNTIMES = ["onnx/*", "original/*"]
 _WEIGHTS = "model*.safetensors"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
 _UNSTATED_CONTEXT = 32_768
@@ -33,7 +36,10 @@ def locate(model: str, *, weights: bool, code: bool) -> Path:
     if not folder.is_dir():
         patterns = [*_SMALL_FILES, *[_WEIGHTS] * weights, *["*.py"] * code]
         try:
-            folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+            with nullcontext() if weights else disable_progress_bars():
+                folder = Path(
+                    snapshot_download(model, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
+                )
         except HFValidationError:
             raise UserError(f"{model!r} is neither a folder nor a Hugging Face id.") from None
         except (HfHubHTTPError, LocalEntryNotFoundError, OSError) as error:

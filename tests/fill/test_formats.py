@@ -1,12 +1,14 @@
 """Fill works from the parser's position, so it works for every format and every template."""
 
 import json
+import random
 
 import openai
 import pytest
 
 from mlx_fill.configs.format import known_formats
-from mlx_fill.fill.filler import Plan
+from mlx_fill.fill.filler import Context, Fill, Plan
+from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import ToolCall
 from tests.support.cards import format_card, make_card, markers_in, shared_templates, shared_text
 from tests.support.serving import generate, scripted_backend
@@ -62,3 +64,31 @@ def test_fill_changes_no_token_under_a_real_template(name):
     assert [json.loads(call.arguments) for call in runs[1].message.calls] == [ARGUMENTS]
     assert runs[1].ids == runs[0].ids
     assert runs[1].passes < 0.8 * runs[0].passes
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma4", "minimax_m3", "kimi_k2"])
+def test_fill_never_raises_on_calls_that_are_cut_and_spliced(name):
+    card, chance = format_card(name), random.Random(0)
+    vocabulary, oracle, tools = (
+        card.vocabulary(),
+        card.template.oracle(),
+        [tool("save_note", note="string"), OTHER],
+    )
+    fill, guessed = Fill(vocabulary, "all"), 0
+    plan = fill.plan("key", card.template.oracle, tools)
+    arguments = [ARGUMENTS, {"qz": 1, "": "é🌊", "Qzv": [{"a": None}]}, {"note": "9" * 20, "jx": "Jxw"}]
+    ids = vocabulary.encode("".join(oracle.reply([ToolCall("", "save_note", each)]) for each in arguments))
+    for _ in range(60):
+        parser, filler = (
+            Parser(card.detection.format, tools),
+            fill.filler(plan, Context([QUESTION], QUESTION)),
+        )
+        cut, resume, written = chance.randrange(len(ids)), chance.randrange(len(ids)), []
+        for token in ids[:cut] + ids[resume:]:
+            if token not in vocabulary.eos:
+                written.append(token)
+                filler.advance(token, parser.feed(vocabulary.decode([token])), parser.position)
+                filler.asserted(written, parser.position)
+                guessed += len(filler.propose(parser.position, 0).tokens)
+        filler.finish(parser.finish())
+    assert guessed

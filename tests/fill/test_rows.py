@@ -211,7 +211,7 @@ def test_rule_11_a_run_stops_short_of_a_banned_token():
 def test_a_turns_closing_markup_is_asserted_but_not_past_where_a_call_could_follow():
     card = format_card("kimi_k3")
     reply = card.template.oracle().reply(content="Hi.")
-    assert "Hi.<|close|>[response<|sep|>]<|close|>[message<|sep|>]" in picture(
+    assert "Hi.<|close|>response[<|sep|>]<|close|>[message<|sep|>]" in picture(
         strict(reply, [CLOSED], card).tokens
     )
 
