@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -62,6 +63,8 @@ def _serve(pipe: Connection, paced: bool, settings: dict[str, Any]) -> None:
         if paced
         else scripted_server(obey, make_card(context=2**19), **settings) as served
     ):
+        # MLX's pool of freed buffers would be half of this small process, and would hide a leak.
+        import_module("mlx.core").set_cache_limit(0)
         pipe.send(served.url.removesuffix("/v1"))
         pipe.recv()
 

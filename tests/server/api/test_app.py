@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ from anthropic import Anthropic
 from hypothesis import HealthCheck, Phase, given, settings
 from openai import OpenAI
 
-from tests.server.api.support import CHAT, DIALECTS, client_for, events_of
+from tests.server.api.support import CHAT, DIALECTS, asking, client_for, events_of
 from tests.support.cards import make_card, shared_text
 
 ROUTES = (*DIALECTS, "/v1/completions", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
@@ -53,24 +54,28 @@ def test_shared_requests_get_their_answers(http, name):
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_no_body_from_the_openapi_description_fails_the_server(serve, mode):
-    served = serve("Hello.", make_card(context=512))
-    with client_for(served) as http:
+    statuses = Counter()
+
+    def fuzz(case):
+        response = case.call(base_url=str(http.base_url), timeout=30)
+        statuses[response.status_code] += 1
+        body = dict(case.body) if isinstance(case.body, dict) else {}
+        while True:
+            assert response.status_code < 500, body
+            assert not re.search('"(server|api)_error"', response.text), body
+            # Most bodies are refused for one field. Without it the rest go deeper, into the engine.
+            blamed = re.search(r'"param":"(\w+)|"message":"(\w+)[.:\[]', response.text)
+            if response.status_code != 400 or not blamed or body.pop(blamed[1] or blamed[2], None) is None:
+                return
+            response = http.post(case.path, content=json.dumps(asking(case.path) | body))
+            statuses["mended", response.status_code] += 1
+
+    seeded = settings(
+        max_examples=FUZZ_CASES, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+    )
+    with client_for(serve("Hello.", make_card(context=512))) as http:
         description = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
-        statuses = Counter()
         for path in ROUTES:
-
-            @settings(
-                max_examples=FUZZ_CASES, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
-            )
-            @given(description[path]["POST"].as_strategy(generation_mode=mode))
-            def fuzz(case):
-                response = case.call(base_url=str(http.base_url), timeout=30)
-                statuses[case.path, response.status_code] += 1
-                assert response.status_code < 500, case.body
-                assert '"server_error"' not in response.text and '"api_error"' not in response.text, case.body
-
-            fuzz()
-    print(statuses.total(), sorted(statuses.items()))
-    assert {status for _, status in statuses} >= {
-        200 if mode == schemathesis.GenerationMode.POSITIVE else 400
-    }
+            seeded(given(description[path]["POST"].as_strategy(generation_mode=mode))(fuzz))()
+    print(dict(statuses))
+    assert statuses[200 if mode == schemathesis.GenerationMode.POSITIVE else 400]
