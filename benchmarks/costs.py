@@ -1,7 +1,9 @@
 """Times fill's and the server's own work, with no real model in the way: `python -m benchmarks.costs`."""
 
+import json
 import random
 import statistics
+import subprocess
 import sysconfig
 import time
 from collections.abc import Callable
@@ -15,7 +17,8 @@ from mlx_lm.models.cache import KVCache
 
 from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.fill import planner
-from mlx_fill.fill.filler import Context, Fill
+from mlx_fill.fill.filler import Fill
+from mlx_fill.fill.guess import Context
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.server.backend import tools_key
 from mlx_fill.server.bench.report import hardware
@@ -29,11 +32,11 @@ VOCABULARY = CARD.vocabulary()
 
 
 class Instant(nn.Module):
-    """Next to no work: it follows each token with the one that followed it in a text."""
+    """Next to no work: it goes through 3,800 tokens in a fixed random order, so it copies nothing."""
 
-    def __init__(self, ids: list[int]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        order = list(dict.fromkeys(token for token in ids if token < 4096))
+        order = random.Random(0).sample(range(296, 4096), 3800)
         self._next = mx.full(len(VOCABULARY), order[0])
         self._next[mx.array(order)] = mx.array(order[1:] + order[:1])
 
@@ -85,7 +88,7 @@ def guesses() -> None:
             for token in VOCABULARY.encode(reply):
                 started = time.perf_counter()
                 filler.advance(token, (), position)
-                planner.choose_widths([filler.propose(position, planner.floor(curve, 1))], 1, curve)
+                planner.choose_widths([filler.propose(position, planner.appetite(curve, 1))], 1, curve)
                 times.append(1000 * (time.perf_counter() - started))
             print(f"  choosing a guess, {name}: {statistics.mean(times):.3f} ms a step")
 
@@ -94,9 +97,8 @@ def server() -> None:
     messages = [
         {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(history(100_000))
     ]
-    ids = VOCABULARY.encode(" ".join(message["content"] for message in messages[:60]))
     with (
-        backend_for(lambda: Instant(ids), CARD, cost_curve="m2-pro") as backend,
+        backend_for(Instant, CARD, cost_curve="m2-pro") as backend,
         http_server(backend) as served,
     ):
         client = httpx.Client(base_url=served.url, timeout=600)
@@ -124,14 +126,14 @@ def server() -> None:
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         print(f"From request to first pass, {cached} tokens cached: {statistics.median(waits):.0f} ms")
 
-        module, token = Instant(ids), mx.array([[5]])
+        module, token = Instant(), mx.array([[5]])
         cache = module.make_cache()
-        bare = milliseconds(lambda: [mx.eval(module(token, cache).argmax(-1)) for _ in range(900)]) / 900
-        with patch("mlx_fill.fill.planner.choose_widths", lambda guesses, *_: [0] * len(guesses)):
-            runs = [milliseconds(lambda: ask(messages[-2:-1], 900, stream=True)) / 900 for _ in range(3)]
-        print(
-            f"Streaming over HTTP: {statistics.median(runs) - bare:.3f} ms a token beyond the model's {bare:.3f}"
-        )
+        bare = milliseconds(lambda: [mx.eval(module(token, cache).argmax(-1)) for _ in range(3000)]) / 3000
+        # The client is a process of its own, so that it takes none of the server's time.
+        body = json.dumps({"messages": messages[-2:-1], "max_tokens": 3000, "temperature": 0, "stream": True})
+        curl = ["curl", "-sSf", "-o", "/dev/null", f"{served.url}/chat/completions", "-d", body]
+        total = milliseconds(lambda: subprocess.run(curl, check=True)) / 3000
+        print(f"Streaming: {total - bare:.3f} ms a token beyond the model's {bare:.3f}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import httpx
 from benchmarks import servers
 from mlx_fill.server.bench import prompts
 
-QUESTION = "Check the weather in San Diego."
+QUESTION = "Get the weather for San Diego."
 COLOURS = {"asserted": "#a7e3b5", "guessed": "#ffd98a", "decoded": "#e3e6ea"}
 COLUMN, LINE, MARGIN = 9.6, 32, 16
 
@@ -17,7 +17,8 @@ def box(text: str, origin: str, column: float, line: int) -> str:
     x, y, width = MARGIN + column * COLUMN, MARGIN + line * LINE, len(text) * COLUMN
     shown = escape(text).replace(" ", "\u00a0")
     return (
-        f'<rect x="{x:.1f}" y="{y}" width="{width + 3:.1f}" height="25" rx="3" fill="{COLOURS.get(origin, "none")}"/>'
+        f'<rect x="{x:.1f}" y="{y}" width="{width + 3:.1f}" height="25" rx="3" '
+        f'fill="{COLOURS.get(origin, "none")}"/>'
         f'<text x="{x + 1.5:.1f}" y="{y + 18}" textLength="{width:.1f}">{shown}</text>'
     )
 
@@ -41,7 +42,7 @@ def draw(reply: dict) -> str:
 
 if __name__ == "__main__":
     body = {
-        "messages": [prompts.AGENT, prompts.user(QUESTION)],
+        "messages": [prompts.SYSTEM, prompts.user(QUESTION)],
         "tools": prompts.TOOLS,
         "return_tokens": True,
     }

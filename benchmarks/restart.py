@@ -1,4 +1,4 @@
-"""Time to the first token of a 4,000-token prompt, before and after a restart: `python -m benchmarks.restart`."""
+"""A 4,000-token prompt's first token, before and after a restart: `python -m benchmarks.restart`."""
 
 import tempfile
 from random import Random

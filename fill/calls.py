@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from mlx_fill.fill.echo import escape
-from mlx_fill.fill.guess import Ended, Span
+from mlx_fill.fill.guess import Context, Ended, Span
 from mlx_fill.fill.habits import Habits, Phrase, phrases, stems
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.parsers.events import Position, Section
@@ -16,19 +16,15 @@ from mlx_fill.parsers.tools import Tool
 _FOCUS_CHARS = 6_000  # Values are looked for in this much of the latest messages.
 _MOST_KEYS = 8
 _SOURCE = "skeleton"
-_REST_OF_WORD = re.compile(r"\w+|(?=[.?!,]?(?:\s|\Z))")
+_REST_OF_WORD = re.compile(r"[\w./-]*\w|(?=[.?!,]?(?:\s|\Z))")
 
 
 class CallSource:
     def __init__(
-        self,
-        skeletons: Skeletons,
-        habits: Habits,
-        tools: Mapping[str, Tool],
-        focus: str,
-        last_tool: str | None,
+        self, skeletons: Skeletons, habits: Habits, tools: Mapping[str, Tool], context: Context
     ) -> None:
-        """`focus` is what the reply answers; `last_tool` is set if that is this tool's result."""
+        focus, last_tool = context.focus, context.last_tool
+        self._earlier = context.arguments
         self._skeletons = skeletons
         self._habits = habits
         self._tools = tools
@@ -180,13 +176,21 @@ class CallSource:
         yield from ((choice, "named", 0.8) for choice in choices if choice.lower() in self._focus.lower())
         if repeated:
             yield last, "repeat", 0.7
-        if not choices:
-            yield from self._from_phrases(name, keys, bool(begun))
+        earlier = [
+            (v, "earlier", 0.5)
+            for each in self._earlier
+            if isinstance(v := each.get(key), str) and len(v) < 200
+        ]
+        found = [] if choices else list(self._from_phrases(name, keys, bool(begun)))
+        # After a result, an agent often goes on with the same thing; otherwise the user's words come first.
+        yield from earlier + found if self._after_result else found + earlier
         if last and (begun or choices):
             yield last, "last", 0.4
         yield from ((choice, "choice", 1 / len(choices)) for choice in choices)
-        at = self._focus.find(f" {begun}") + 1 if 0 < len(begun) < 60 else 0
-        if at and (rest := _REST_OF_WORD.match(self._focus, at + len(begun))):
+        at = self._focus.find(begun) if 0 < len(begun) < 60 else -1
+        while at > 0 and self._focus[at - 1].isalnum():
+            at = self._focus.find(begun, at + 1)
+        if at >= 0 and (rest := _REST_OF_WORD.match(self._focus, at + len(begun))):
             yield begun + rest[0], "word", 0.6
 
     def _from_phrases(

@@ -8,6 +8,7 @@ _WORD = 6  # Bytes hashed at a time.
 _INDEXED = (1, 2, 4)  # The lengths of ending, in words, that have a table.
 _REACH = _WORD * _INDEXED[-1]
 _LONGEST = 64  # Matches are not measured past this many bytes.
+_MOST_SLOTS = 1 << 21
 _MIX = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 BREAK = b"\0"  # Stands between passages.
@@ -22,8 +23,9 @@ class Corpus:
     def __init__(self, capacity_bytes: int) -> None:
         self.text = bytearray(_LONGEST + capacity_bytes + 1)
         self.end = _LONGEST
-        self._shift = 64 - max(capacity_bytes // 2, 256).bit_length()
-        self._tables = np.zeros((len(_INDEXED), 1 << (64 - self._shift)), np.int32)
+        self._shift = 64 - max(min(capacity_bytes // 2, _MOST_SLOTS - 1), 256).bit_length()
+        # Written through at once, so that no request waits for its pages.
+        self._tables = np.full((len(_INDEXED), 1 << (64 - self._shift)), 0, np.int32)
         self._passages: set[int] = set()
         self._lock = threading.Lock()
 

@@ -43,7 +43,9 @@ class Echo:
         self._place = 0  # In the corpus; 0 while nothing is being copied.
         self._written = 0  # The same point, in the reply.
         self._depth = 0
-        self._left_at = 0  # Where a sure copy last broke off.
+        self._left_at = 0  # Where a sure copy last broke off,
+        self._left_after = 0  # and how much was written then.
+        self._copied = 0  # Bytes of the reply that followed the corpus.
         self._renames: dict[bytes, bytes] = {}
 
     def suggest(self, written: bytearray, position: Position) -> list[Span]:
@@ -59,8 +61,12 @@ class Echo:
         if self._renames:
             text = _WORD.sub(lambda word: self._renames.get(word[0], word[0]), text)
         depth = 0 if how == "renamed" else self._depth
-        prior = 0.5 if how else 0.0
-        return [Span(text, self._source, (self._source, how, in_value), prior, depth, bool(ended))]
+        # A match means far more in a reply that has been copying than in one that shares a phrase by chance.
+        copying = self._copied > len(written) / 2
+        kind = (self._source, how, in_value, copying)
+        return [
+            Span(text, self._source, kind, 0.5 if how and (copying or in_value) else 0.0, depth, bool(ended))
+        ]
 
     def _follow(self, written: bytearray) -> tuple[int, str]:
         """Walk the reply and the corpus side by side, taking a changed word as a rename."""
@@ -81,6 +87,7 @@ class Echo:
                 self._place + same,
                 self._depth + same,
             )
+            self._copied += same
             if same == len(new):
                 return self._place, ""
             begun = _LAST_WORD.search(written, max(0, self._written - 40), self._written)
@@ -89,7 +96,7 @@ class Echo:
                 _WORD.match(corpus, self._place - back),
                 _WORD.match(written, self._written - back),
             )
-            if self._depth < _SURE // 2 or not before or not after:
+            if not (before and after and self._depth >= _SURE):
                 break
             known = self._renames.get(before[0]) == after[0]
             if after.end() == len(written) and not known:
@@ -98,16 +105,16 @@ class Echo:
                 break
             self._renames[bytes(before[0])] = bytes(after[0])
             self._written, self._place = after.end(), before.end()
-            self._depth = self._depth if known else _SURE // 2
+            self._depth = max(self._depth, _SURE) if known else _SURE
         if self._depth >= _SURE:
-            self._left_at = self._place
+            self._left_at, self._left_after = self._place, len(written)
         self._place = self._depth = 0
         return 0, ""
 
     def _search(self, written: bytearray, place: int) -> tuple[int, str]:
         found, length = self._corpus.find(written)
         how = ""
-        if self._left_at:
+        if self._left_at and len(written) < self._left_after + _NEARBY:
             start, end = max(self._left_at - 8, 0), self._left_at + _NEARBY
             for size in (16, 8, 4, 2):
                 at = self._corpus.text.find(written[-size:], start, end)

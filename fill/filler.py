@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Literal
 
 from mlx_fill.fill import echo
 from mlx_fill.fill.calls import CallSource
 from mlx_fill.fill.corpus import BREAK, Corpus
-from mlx_fill.fill.guess import Ended, Guess, Source
+from mlx_fill.fill.guess import Appetite, Context, Ended, Guess, Source
 from mlx_fill.fill.guesser import Guesser
 from mlx_fill.fill.habits import Habits
 from mlx_fill.fill.lru import Lru
@@ -46,16 +45,6 @@ class Plan:
             self.missing = str(error)
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
-    """The parts of a request that a reply may copy."""
-
-    passages: Sequence[str] = ()
-    focus: str = ""  # What the reply answers.
-    last_tool: str | None = None  # Set if the conversation ends with this tool's result.
-    prediction: str = ""
-
-
 class Filler:
     def __init__(self, rows: Rows | None, guesser: Guesser | None, history: Corpus) -> None:
         self._rows = rows
@@ -77,8 +66,8 @@ class Filler:
     def asserted(self, written: Sequence[int], position: Position) -> Sequence[int]:
         return self._rows.asserted(written, position, self._closing) if self._rows else ()
 
-    def propose(self, position: Position, floor: float) -> Guess:
-        return self._guesser.propose(position, self._closing, floor) if self._guesser else Guess()
+    def propose(self, position: Position, appetite: Appetite) -> Guess:
+        return self._guesser.propose(position, self._closing, appetite) if self._guesser else Guess()
 
     def finish(self, events: Sequence[Event]) -> None:
         if self._guesser:
@@ -120,7 +109,7 @@ class Fill:
     def _guesser(self, plan: Plan | None, context: Context) -> Guesser:
         calls = None
         if plan and plan.skeletons:
-            calls = CallSource(plan.skeletons, plan.habits, plan.tools, context.focus, context.last_tool)
+            calls = CallSource(plan.skeletons, plan.habits, plan.tools, context)
         echo.index(
             self._prompts, context.passages, escapes=bool(plan and plan.skeletons and plan.skeletons.escapes)
         )

@@ -1,12 +1,23 @@
 """What guess sources see and what they offer."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from mlx_fill.parsers.events import Position
 
 Ended = tuple[str, tuple[str, ...]]  # The tool and the keys of a call whose closing markup is being written.
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The parts of a request that a reply may copy."""
+
+    passages: Sequence[str] = ()
+    focus: str = ""  # What the reply answers.
+    last_tool: str | None = None  # Set if the conversation ends with this tool's result.
+    arguments: Sequence[Mapping[str, object]] = ()  # Of the last few calls, the latest first.
+    prediction: str = ""
 
 
 class Span(NamedTuple):
@@ -18,6 +29,13 @@ class Span(NamedTuple):
     prior: float  # The chance of its first token, until there is experience of the kind.
     depth: int = 0  # Bytes of it already written. The deeper a span, the surer its next token.
     whole: bool = False  # What it copies ends here.
+
+
+class Appetite(NamedTuple):
+    """What the planner could use at most, so that no time goes into making more."""
+
+    floor: float  # A guess whose first token is less likely than this cannot pay at any width.
+    tokens: int
 
 
 class Source(Protocol):

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 
 from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.guess import Ended, Guess, Source, Span
+from mlx_fill.fill.guess import Appetite, Ended, Guess, Source, Span
 from mlx_fill.fill.odds import Odds
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position
@@ -12,6 +12,7 @@ from mlx_fill.parsers.events import Position
 MAX_WIDTH = 64
 _DEPTHS = (1, 8, 12, 16, 24, 48, 96)  # Bytes; odds are kept for each range between these.
 _COPY_PRIORS = (0.1, 0.15, 0.3, 0.45, 0.6, 0.8, 0.93, 0.97)
+_TOKEN_BYTES = 5  # A little more than most text has.
 _CONTEXT_TOKENS = 2  # Written tokens that go through the tokenizer with a guess.
 
 
@@ -41,13 +42,13 @@ class Guesser:
                 (n for n, (a, b) in enumerate(zip(piece, expected, strict=False)) if a != b), len(piece) - 1
             )
             if right or not piece.startswith(expected):
-                self._odds.record(self._grade(self._offset, self._offset + agreed + 1)[1], right)
+                kind, _ = _kind(*self._locate(self._offset, self._offset + agreed + 1))
+                self._odds.record(kind, right)
             self._offset += len(piece)
             if not right:
                 self._spans = []
 
-    def propose(self, position: Position, ended: Ended | None, floor: float) -> Guess:
-        """Nothing if the first token's chance is under `floor`."""
+    def propose(self, position: Position, ended: Ended | None, appetite: Appetite) -> Guess:
         if self.calls:
             self.calls.ended = ended
         best: list[Span] = []
@@ -64,39 +65,48 @@ class Guesser:
                 if chance > best_chance:
                     best, best_chance = spans, chance
         self._spans, self._offset = best, 0
-        if best_chance < floor:
+        if best_chance < appetite.floor:
             return Guess()
         text = b"".join([span.text for span in best])
-        room = 24 if best_chance < 0.4 else 4 * MAX_WIDTH
+        # Tokenising is most of the cost, so a copy that is not yet sure gets only a few tokens.
+        unsure = best_chance < 0.7 and not best[0].prior
+        room = _TOKEN_BYTES * min(appetite.tokens + 1, 8 if unsure else MAX_WIDTH)
         tokens = self._vocabulary.encode_after(
             b"".join(self._recent), text[:room].decode(errors="ignore").encode()
         )
         if len(text) > room:
             tokens = tokens[:-1]
+        return self._grade(tokens[: appetite.tokens])
+
+    def _grade(self, tokens: list[int]) -> Guess:
         chances, sources, start = [], [], 0
-        known: dict[Hashable, float] = {}
-        for token in tokens[: MAX_WIDTH - 1]:
-            if token in self._vocabulary.eos:  # Sampling it needs no pass over it.
+        pieces, eos = self._vocabulary.pieces, self._vocabulary.eos
+        level_end = span_end = 0  # Odds change only past one of these.
+        for token in tokens:
+            if token in eos:  # Sampling it needs no pass over it.
                 break
-            end = start + len(self._vocabulary.pieces[token])
-            span, kind, prior = self._grade(start, end)
-            chances.append(known.get(kind) or known.setdefault(kind, self._odds.chance(kind, prior)))
+            end = start + len(pieces[token])
+            if start >= level_end or end > span_end:
+                span, offset = self._locate(start, end)
+                chance, depth = self._odds.chance(*_kind(span, offset)), span.depth + max(offset, 0)
+                span_end = start - offset + len(span.text)
+                level_end = next((start + edge - depth for edge in _DEPTHS if edge > depth), span_end)
+            chances.append(chance)
             sources.append(span.source)
             start = end
         return Guess(tokens[: len(chances)], chances, sources)
 
-    def _grade(self, start: int, end: int) -> tuple[Span, Hashable, float]:
-        """The span that a token's last byte falls in, and the token's kind and prior."""
-        at = 0
+    def _locate(self, start: int, end: int) -> tuple[Span, int]:
+        """The span that a token's last byte falls in, and where in it the token starts (or before it)."""
         for span in self._spans:
-            if end <= at + len(span.text):
+            if end <= len(span.text):
                 break
-            at += len(span.text)
-        return span, *_kind(span, max(0, start - at))
+            start, end = start - len(span.text), end - len(span.text)
+        return span, start
 
 
 def _kind(span: Span, offset: int) -> tuple[Hashable, float]:
-    level = bisect_right(_DEPTHS, span.depth + offset)
+    level = bisect_right(_DEPTHS, span.depth + max(offset, 0))
     prior = max(span.prior, _COPY_PRIORS[level])
     if level and span.prior:  # A span that was chosen for a reason is nearly sure once it has begun.
         prior = max(prior, 0.75 if span.prior == 0.5 else 0.95)

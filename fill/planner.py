@@ -6,10 +6,11 @@ from operator import mul
 from typing import Protocol
 
 from mlx_fill.configs.curves import Curve, cost_of
-from mlx_fill.fill.guess import Guess
+from mlx_fill.fill.guess import Appetite, Guess
 
 # 33 is its own point because Metal's matrix kernels work in tiles of 32 rows.
 WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64)
+_HOPELESS = 0.02
 _MARGIN = 1.05  # A guess also gives up pipelining and costs time on the host.
 
 
@@ -62,13 +63,13 @@ class MeasuredCosts:
         return self._seconds[level]
 
 
-def floor(curve: Curve, sequences: int) -> float:
-    """A guess whose first token is less likely than this cannot pay at any width."""
+def appetite(curve: Curve, sequences: int) -> Appetite:
     step = cost_of(curve, sequences)
     rates = [
         (cost / step - 1) * sequences / (width - sequences) for width, cost in curve if width > sequences
     ]
-    return min(max(min(rates, default=1.0), 0.1), 0.9)
+    cheapest = min(curve, key=lambda point: point[1] / point[0])[0]
+    return Appetite(min(max(min(rates, default=1.0), 0.1), 0.9), cheapest - 1)
 
 
 def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> list[int]:
@@ -76,15 +77,9 @@ def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> 
 
     The pass also carries `known_tokens`. They are paid for anyway, so only the cost beyond them counts.
     """
-    offers = sorted(
-        (
-            (chance, number)
-            for number, guess in enumerate(guesses)
-            for chance in accumulate(guess.chances, mul)
-            if chance > 0.02
-        ),
-        reverse=True,
-    )
+    offers = [(chance, n) for n, guess in enumerate(guesses) for chance in accumulate(guess.chances, mul)]
+    offers.sort(reverse=True)
+    corners = {width - known_tokens for width, _ in curve} | {len(offers)}
     step, single = cost_of(curve, len(guesses)), cost_of(curve, 1)
     sunk = cost_of(curve, known_tokens) - step
     expected, making = float(len(guesses)), 0.0
@@ -92,6 +87,10 @@ def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> 
     for count, (chance, number) in enumerate(offers, 1):
         expected += chance
         making += guesses[number].price * single
+        if chance < _HOPELESS:
+            break
+        if count > 4 and count % 4 and count not in corners:  # Between corners the rate changes slowly.
+            continue
         rate = expected / (cost_of(curve, known_tokens + count) - sunk + making)
         if rate > best_rate:
             best_rate, best_count = rate, count

@@ -9,7 +9,8 @@ from functools import partial
 
 from pydantic_core import to_json
 
-from mlx_fill.fill.filler import Context, Fill, Level
+from mlx_fill.fill.filler import Fill, Level
+from mlx_fill.fill.guess import Context
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.constraints import Constraints, callable_tools
@@ -19,6 +20,8 @@ from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.card import ModelCard
 from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
+
+_RECENT_MESSAGES = 32
 
 
 class ModelBackend:
@@ -135,7 +138,10 @@ def _context(conversation: Conversation) -> Context:
         values = [value for call in message.calls for value in call.arguments.values()]
         passages += [text for text in (message.content, *values) if isinstance(text, str)]
     question = next((message.content for message in reversed(messages) if message.role == "user"), "")
-    if messages[-1].role != "tool":
-        return Context(passages, question, None, conversation.prediction)
-    last_tool = next((message.calls[-1].name for message in reversed(messages) if message.calls), "")
-    return Context(passages, f"{question[:1000]}\n{messages[-1].content}", last_tool, conversation.prediction)
+    calls = [call for message in messages[-_RECENT_MESSAGES:] for call in message.calls][::-1]
+    focus, last_tool = question, None
+    if messages[-1].role == "tool":
+        focus, last_tool = f"{question[:1000]}\n{messages[-1].content}", calls[0].name if calls else ""
+    return Context(
+        passages, focus, last_tool, [call.arguments for call in calls[:8]], conversation.prediction
+    )

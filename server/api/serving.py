@@ -59,6 +59,7 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             lifespan="off",
+            http="h11",  # It bounds the size of headers.
             ws="none",
             proxy_headers=False,
             server_header=False,

@@ -10,7 +10,6 @@ from random import Random
 from mlx_fill.server.bench.client import Json
 
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
-AGENT = {"role": "system", "content": "You answer every request with exactly one function call."}
 
 _CITIES = (
     "Lisbon, Nairobi, Oslo, Hanoi, Quito, Perth, Dublin, Seville, Kyoto, Tunis, Denver, San Diego, Cape Town"
@@ -53,16 +52,16 @@ def user(text: str) -> Json:
 
 
 def errand(chance: Random) -> str:
-    """Something that one of `TOOLS` does."""
+    """Something that one of `TOOLS` does, in words that even a small model answers with a call."""
     city, (noun, other) = chance.choice(_CITIES.split(", ")), chance.sample(_NOUNS.split(), 2)
     path = f"{chance.choice(_FOLDERS.split())}/{noun}.{chance.choice(['py', 'md', 'json'])}"
     minutes = chance.randrange(2, 90)
     return chance.choice(
         [
-            f"What is the weather in {city}?",
-            f"Check the weather for {city} right now.",
+            f"Get the current weather in {city}.",
+            f"Get the weather for {city}.",
             f"Read the file {path}.",
-            f"Open {path} and read it.",
+            f"Read {path} from disk.",
             f"Search the code for {noun}_{other}.",
             f'Search the code base for "{noun} {other}".',
             f"Set a timer for {minutes} minutes.",
@@ -72,7 +71,7 @@ def errand(chance: Random) -> str:
 
 
 def call(chance: Random) -> Json:
-    return {"messages": [AGENT, user(errand(chance))], "tools": TOOLS, "max_tokens": 80}
+    return {"messages": [SYSTEM, user(errand(chance))], "tools": TOOLS, "max_tokens": 80}
 
 
 def edit(chance: Random) -> Json:

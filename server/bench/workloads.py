@@ -43,7 +43,7 @@ def _at_once(draw: Draw, count: int, client: Client, chance: Random) -> Round:
 
 def _loop(client: Client, chance: Random) -> Round:
     """A small model cannot plan ten steps, so the next errand follows each result."""
-    messages, answers = [prompts.AGENT], []
+    messages, answers = [prompts.SYSTEM], []
     for _ in range(10):
         messages.append(prompts.user(prompts.errand(chance)))
         result = json.dumps({"status": "ok", "id": chance.randrange(1000)})

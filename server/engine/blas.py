@@ -13,6 +13,8 @@ def load_openblas() -> None:
     """Load OpenBLAS globally. MLX binds its matrix products at import, so call this first."""
     if sys.platform != "linux":
         return
+    # Idle BLAS threads would spin, and slow MLX's own thread wherever the two share a core.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")
     for quadmath in _libraries("mlx-cpu", "libquadmath"):
         ctypes.CDLL(str(quadmath))
     for fortran in _libraries("mlx-cpu", "libgfortran"):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -85,7 +86,8 @@ class Matcher:
     @cached_property
     def forced(self) -> list[int]:
         """Stops short of any token that could merge with what the grammar lets follow."""
-        return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        tokens = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        return list(takewhile(lambda token: token != self._lexicon.eos_token_id, tokens))
 
     def allows(self, token: int) -> bool:
         if self._lexicon.tokens[token] == _NEVER or self._matcher.is_stopped():

@@ -42,8 +42,18 @@ class Model:
             raise
         self.width: int = expected.shape[-1]
         self._token_bytes, self._fixed_bytes = _footprint(probe)
-        self.undoes = self._agrees("undo guesses", self._after_undo, expected)
-        self.packs = may_pack and self._agrees("share a pass between sequences", self._when_packed, expected)
+        if cause := self._fault(self._after_undo, expected):
+            logger.warning("This architecture cannot undo guesses (%s), so it gets none.", cause)
+        self.undoes = not cause
+        for joins_attention in (True, False) if may_pack else ():
+            self._packer.joins_attention = joins_attention
+            if not (cause := self._fault(self._when_packed, expected)):
+                self.packs = True
+                break
+        if may_pack and not self.packs:
+            logger.warning(
+                "Sequences of this architecture cannot share a pass (%s), so batches are slower.", cause
+            )
 
     def new_cache(self) -> Cache:
         return Cache(make_prompt_cache(self._module), self._kv_bits)
@@ -91,20 +101,16 @@ class Model:
         self._pass([Run(other, mx.array([11, 12, 13]), 0), Run(cache, mx.array([5, 6]), 0)])
         return self._pass([Run(other, mx.array([14]), 1), Run(cache, mx.array([7, 8]), 2)])[1]
 
-    def _agrees(self, ability: str, attempt: Callable[[], mx.array], expected: mx.array) -> bool:
+    def _fault(self, attempt: Callable[[], mx.array], expected: mx.array) -> str:
         """Architectures are too many to trust, so each ability is tried against a plain pass."""
         # Half precision and quantised caches differ between a wide pass and two narrow ones.
         tolerance = 1e-3 if expected.dtype == mx.float32 and not self._kv_bits else 0.1
         wanted = expected.astype(mx.float32)
         try:
             error = mx.linalg.norm(attempt() - wanted) / mx.linalg.norm(wanted - wanted.mean())
-            if error.item() < tolerance:  # type: ignore[operator]
-                return True
-            cause = "the logits differ"
+            return "" if (error < tolerance).item() else "the logits differ"
         except Exception as failure:
-            cause = repr(failure)
-        logger.warning("This architecture cannot %s (%s), so it runs slower.", ability, cause)
-        return False
+            return repr(failure)
 
 
 def _footprint(cache: Cache) -> tuple[int, int]:

@@ -1,8 +1,8 @@
 """Runs several sequences through a stock model in one pass, each with a cache of its own.
 
 The runs are joined to shape (1, T). Only the *mixers* (attention and recurrent modules) look across
-tokens, so each runs its stock code once per sequence. Everything else, including the mixers' own
-projections, runs once for all.
+tokens, so each runs its stock code once per sequence, unless `attention.py` can do better. Everything
+else, including the mixers' own projections, runs once for all.
 """
 
 import inspect
@@ -15,26 +15,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_fill.server.engine.attention import joint_call
+from mlx_fill.server.engine.each import Each, pick
 from mlx_fill.server.engine.layers import RecurrentCache
 
 Stock = Callable[..., Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Each:
-    """One value per sequence, passing through the model's code in place of a cache or a mask."""
-
-    items: Sequence[Any]
-    widths: Sequence[int]
-
-    def __getitem__(self, index: int) -> "Each":
-        return Each([item[index] for item in self.items], self.widths)
-
-    def make_mask(self, _: int, **options: Any) -> "Each":
-        masks = [
-            item.make_mask(width, **options) for item, width in zip(self.items, self.widths, strict=True)
-        ]
-        return Each(masks, self.widths)
 
 
 @dataclass(slots=True)
@@ -55,6 +40,7 @@ class _Share:
 class Packer:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self.joins_attention = False
         self._widths: Sequence[int] = ()
         self._recorded: Sequence[bool] = ()
         self._rows: mx.array | None = None
@@ -64,7 +50,7 @@ class Packer:
             for child in mixer.modules():
                 if isinstance(child, nn.Linear | nn.QuantizedLinear):
                     _intercept(child, self._project)
-            _intercept(mixer, self._mix)
+            _intercept(mixer, partial(self._mix, joint_call(mixer)))
         # The trunk is the innermost module with the embedding and all layers; the LM head follows it.
         inside = {id(mixer) for mixer in mixers}
         trunks = [
@@ -113,15 +99,17 @@ class Packer:
         share.last = (stock, x, stock(x))
         return share.last[2]
 
-    def _mix(self, stock: Stock, *inputs: Any, **kwargs: Any) -> Any:
+    def _mix(self, joint: Stock | None, stock: Stock, *inputs: Any, **kwargs: Any) -> Any:
         alone = len(self._widths) <= 1
         if alone and not (inputs and any(self._recorded) and _recurrent(inputs, kwargs)):
             return stock(*inputs, **kwargs)
+        if joint and self.joins_attention and not alone:
+            return joint(*inputs, **kwargs)
         x, *args = inputs
         projected: dict[int, mx.array] = {}
         shares, results = [], []
         for number, (start, end) in enumerate(pairwise(accumulate(self._widths, initial=0))):
-            own = partial(_pick, number)
+            own = partial(pick, number)
             own_args, own_kwargs = list(map(own, args)), {name: own(value) for name, value in kwargs.items()}
             share = _Share(x, projected, start, end)
             if self._recorded[number] and (cache := _recurrent(own_args, own_kwargs)):
@@ -173,10 +161,6 @@ def _join(shares: Sequence[_Share], outputs: Sequence[mx.array]) -> mx.array:
     # Every output came straight from the output projection: drop those unevaluated, and project once.
     joined: mx.array = lasts[0][0](mx.concatenate([last[1] for last in lasts], axis=1))
     return joined
-
-
-def _pick(number: int, value: Any) -> Any:
-    return value.items[number] if isinstance(value, Each) else value
 
 
 def _recurrent(args: Sequence[Any], kwargs: dict[str, Any]) -> RecurrentCache | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_fill.fill.filler import Filler
-from mlx_fill.fill.guess import Guess
+from mlx_fill.fill.guess import Appetite, Guess
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import CallEnd, Event, Position, Section
@@ -68,12 +68,12 @@ class Reply:
         self._look_ahead()
         self.write_due()
 
-    def propose(self, floor: float) -> Guess:
+    def propose(self, appetite: Appetite) -> Guess:
         """Asserted tokens that wait for their log probabilities ride as a sure guess."""
         guess = (
             Guess(list(self.due), [1.0] * len(self.due))
             if self.due
-            else self.job.filler.propose(self.position, floor)
+            else self.job.filler.propose(self.position, appetite)
         )
         return guess.cut(self.room - 1) if len(guess.chances) >= self.room else guess
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from mlx_fill.fill import planner
-from mlx_fill.fill.guess import Guess
+from mlx_fill.fill.guess import Appetite, Guess
 from mlx_fill.fill.guesser import MAX_WIDTH
 from mlx_fill.server.engine.admission import Admission
 from mlx_fill.server.engine.draft import Draft
@@ -52,7 +52,8 @@ class Scheduler:
     def step(self) -> None:
         self._retire()
         running = self.admission.running
-        self.admission.admit(lambda: sum(s.backlog - 1 for s in running) < self._prefill_budget())
+        if self.admission.waiting:
+            self.admission.admit(lambda: sum(s.backlog - 1 for s in running) < self._prefill_budget())
         widths = self._share_out()
         if not widths:
             return
@@ -129,13 +130,13 @@ class Scheduler:
         """The guess that each sequence's run should carry, if one pays."""
         # Wanted log probabilities hold back asserted tokens, which then ride along even without guessing.
         curve = self._costs.curve(self._context()) if self._costs else None
-        floor = planner.floor(curve, len(widths)) if curve else 1.0
+        appetite = planner.appetite(curve, len(widths)) if curve else Appetite(1.0, 0)
         offers = {}
         for sequence, width in widths.items():
             undoable = width + MAX_WIDTH <= UNDO_TOKENS or not sequence.cache.stateful
             if self._model.undoes and undoable and width >= sequence.backlog:
                 with _contained(sequence):
-                    offers[sequence] = sequence.reply.propose(floor)
+                    offers[sequence] = sequence.reply.propose(appetite)
                     if curve and self._draft and not sequence.reply.due:
                         offers[sequence] = self._draft.better(offers[sequence], sequence)
         if not any(offer.chances for offer in offers.values()):
@@ -170,7 +171,7 @@ class Scheduler:
     def _housekeep(self) -> None:
         self._steps += 1
         self._retire()
-        if self._steps % 32 == 0:
+        if self._steps % 128 == 0:
             # State that no logit depends on would otherwise pile up as an unevaluated graph.
             mx.async_eval([sequence.cache.arrays() for sequence in self.admission.running])
             self.admission.make_room()

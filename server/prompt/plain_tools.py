@@ -9,6 +9,8 @@ from mlx_fill.server.prompt.conversation import Message, extend_system
 from mlx_fill.server.prompt.quirks import Json
 
 EXAMPLE = ToolCall("example", "function_name", {"key": "value"})
+# A model that was not trained on this markup tends to repeat its call when it is not told what comes next.
+_AFTER_RESULTS = "Now answer in plain words, or make another call if you need more."
 
 
 def declare(messages: Sequence[Message], tools: Sequence[Json], example: str) -> list[Message]:
@@ -31,7 +33,7 @@ def as_text(messages: Sequence[Message]) -> list[Message]:
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         if is_result:
             results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
-            plain.append(Message("user", "\n".join(results)))
+            plain.append(Message("user", "\n".join([*results, _AFTER_RESULTS])))
             continue
         for message in group:
             parts = filter(None, [message.content, *map(write_call, message.calls)])

@@ -7,7 +7,8 @@ import openai
 import pytest
 
 from mlx_fill.configs.format import known_formats
-from mlx_fill.fill.filler import Context, Fill, Plan
+from mlx_fill.fill.filler import Fill, Plan
+from mlx_fill.fill.guess import Appetite, Context
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import ToolCall
 from tests.support.cards import format_card, make_card, markers_in, shared_templates, shared_text
@@ -89,6 +90,6 @@ def test_fill_never_raises_on_calls_that_are_cut_and_spliced(name):
                 written.append(token)
                 filler.advance(token, parser.feed(vocabulary.decode([token])), parser.position)
                 filler.asserted(written, parser.position)
-                guessed += len(filler.propose(parser.position, 0).tokens)
+                guessed += len(filler.propose(parser.position, Appetite(0, 63)).tokens)
         filler.finish(parser.finish())
     assert guessed

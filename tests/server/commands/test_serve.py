@@ -22,7 +22,7 @@ WEATHER = {
 def test_the_openai_sdk_completes_a_streamed_tool_loop_on_a_real_model():
     with served(CPU_MODEL) as (process, url):
         client = openai.OpenAI(base_url=url, api_key="none")
-        messages, finals = [{"role": "user", "content": "What is the weather in San Diego?"}], []
+        messages, finals = [{"role": "user", "content": "Get the current weather in San Diego."}], []
         for _ in range(2):
             options = {"temperature": 0, "max_tokens": 60, "stream_options": {"include_usage": True}}
             with client.chat.completions.stream(

@@ -39,7 +39,7 @@ def guess_from(monkeypatch, truth):
     """Every step guesses the true tokens, but with a wrong one planted in most guesses."""
     chance = random.Random(0)
 
-    def propose(reply, floor):
+    def propose(reply, appetite):
         tokens = truth[len(reply.written) :][: min(reply.room - 1, chance.choice([0, 1, 6, 20]))]
         if tokens and chance.random() < 0.8:
             at = chance.randrange(len(tokens))
