@@ -63,11 +63,9 @@ class Corpus:
             code = (code + int.from_bytes(written[end - _WORD : end], "little")) * _MIX & _MASK
             if count in _INDEXED:
                 place = self._tables.item(_INDEXED.index(count), code >> self._shift)
-                if (
-                    place
-                    and place != best[0]
-                    and (length := self.match(written, place)) >= max(_WORD, best[1])
-                ):
+                if not place:  # A longer ending cannot be known if this one is not.
+                    break
+                if place != best[0] and (length := self.match(written, place)) >= max(_WORD, best[1]):
                     best = (place, length)
         return best
 

@@ -22,7 +22,7 @@ WEATHER = {
 def test_the_openai_sdk_completes_a_streamed_tool_loop_on_a_real_model():
     with served(CPU_MODEL) as (process, url):
         client = openai.OpenAI(base_url=url, api_key="none")
-        messages, finals = [{"role": "user", "content": "Get the current weather in San Diego."}], []
+        messages, finals = [{"role": "user", "content": "Get the weather for Lima."}], []
         for _ in range(2):
             options = {"temperature": 0, "max_tokens": 60, "stream_options": {"include_usage": True}}
             with client.chat.completions.stream(
@@ -31,13 +31,13 @@ def test_the_openai_sdk_completes_a_streamed_tool_loop_on_a_real_model():
                 finals.append(stream.get_final_completion())
             messages.append(message := finals[-1].choices[0].message)
             messages += [
-                {"role": "tool", "tool_call_id": c.id, "content": "21 degrees and sunny"}
+                {"role": "tool", "tool_call_id": c.id, "content": "It is 21 degrees with light rain."}
                 for c in message.tool_calls or ()
             ]
         process.terminate()
         assert process.wait(20) == 0
     called, answered = finals
-    assert json.loads(called.choices[0].message.tool_calls[0].function.arguments) == {"city": "San Diego"}
+    assert json.loads(called.choices[0].message.tool_calls[0].function.arguments) == {"city": "Lima"}
     assert (
         called.usage.fill["asserted"]
         and called.usage.fill["forward_passes"] < called.usage.completion_tokens / 2
