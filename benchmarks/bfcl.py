@@ -112,14 +112,14 @@ def score(name: str, base_url: str, model: str | None, cases: list[Json]) -> Non
     print(f"{name}: {accuracy}, {called} with a call, {failed} errors, {seconds:.1f} s")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("servers", nargs="+", metavar="NAME=BASE_URL")
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--model", help="left out, each server uses the model that it was started with")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     if not all("=" in server for server in options.servers):
         parser.error("give each server as NAME=BASE_URL")
     cases = load_cases(options.cases)

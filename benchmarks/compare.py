@@ -8,7 +8,7 @@ import argparse
 import shlex
 from contextlib import ExitStack
 
-from benchmarks import servers
+from benchmarks import bfcl, servers
 from mlx_fill.server.cli import main as mlx_fill
 
 
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument(
         "--serve", action="append", metavar="FLAGS", help="a server: `peer`, or flags for mlx-fill"
     )
+    parser.add_argument("--bfcl", action="store_true", help="run benchmarks.bfcl in place of `bench`")
     args, rest = parser.parse_known_args()
     with ExitStack() as stack:
         folder = stack.enter_context(servers.shared_weights(args.weights))
@@ -28,7 +29,10 @@ def main() -> None:
             command = servers.peer(folder) if flags == "peer" else servers.ours(folder, *shlex.split(flags))
             name = "mlx_lm.server" if flags == "peer" else f"mlx-fill {flags}".strip()
             urls.append(f"{name}={stack.enter_context(servers.running(command))}")
-        mlx_fill(["bench", *urls, *rest])
+        if args.bfcl:
+            bfcl.main([*urls, *rest])
+        else:
+            mlx_fill(["bench", *urls, *rest])
 
 
 if __name__ == "__main__":

@@ -1,22 +1,18 @@
-"""Guesses the rest of a tool call: its markup, its likely keys, and values taken from the user's words."""
+"""Guesses the rest of a tool call: whether one comes, its tool, its keys and the markup around its values."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from mlx_fill.fill.echo import escape
 from mlx_fill.fill.guess import Context, Ended, Span
-from mlx_fill.fill.habits import Habits, Phrase, phrases, stems
+from mlx_fill.fill.habits import Habits, stems
 from mlx_fill.fill.skeleton import Skeletons
+from mlx_fill.fill.values import FOCUS_CHARS, Values
 from mlx_fill.parsers.events import Position, Section
-from mlx_fill.parsers.schema import enum_values, value_types
 from mlx_fill.parsers.tools import Tool
 
-_FOCUS_CHARS = 6_000  # Values are looked for in this much of the latest messages.
 _MOST_KEYS = 8
 _SOURCE = "skeleton"
-_REST_OF_WORD = re.compile(r"[\w./-]*\w|(?=[.?!,]?(?:\s|\Z))")
 
 
 class CallSource:
@@ -24,16 +20,13 @@ class CallSource:
         self, skeletons: Skeletons, habits: Habits, tools: Mapping[str, Tool], context: Context
     ) -> None:
         focus, last_tool = context.focus, context.last_tool
-        self._earlier = context.arguments
         self._skeletons = skeletons
         self._habits = habits
         self._tools = tools
-        self._focus = focus[:_FOCUS_CHARS]
         self._after_result = last_tool is not None
         self._cues = {f"after {last_tool}"} if last_tool else stems(focus[:400] + " " + focus[-200:])
-        self._phrases = list(phrases(self._focus))
+        self._values = Values(habits, context)
         self.ended: Ended | None = None
-        self._used: set[str] = set()
         self._value: tuple[object, int] = (None, 0)  # Which value is open, and where its key ended.
 
     @cached_property
@@ -60,24 +53,18 @@ class CallSource:
     def learn(self, name: str, arguments: Mapping[str, object]) -> None:
         self._habits.learn_tool(self._cues, name)
         self._habits.learn_keys(name, list(arguments)[:_MOST_KEYS])
-        for key, value in list(arguments.items())[:_MOST_KEYS]:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            self._habits.learn_value(name, key, text, self._phrases)
-            self._used.add(text)
+        self._values.learn(name, dict(list(arguments.items())[:_MOST_KEYS]))
 
     def _open(self, written: bytearray, position: Position) -> list[Span]:
         preamble, opener = self._skeletons.preamble, self._skeletons.opener
         if begun := _overlap(written, opener):
             first = Span(opener[begun:], _SOURCE, "opener", 0.3, begun)
         elif not position.calls and (preamble.startswith(written) or _ends_like(written, preamble)):
-            done = len(written) if preamble.startswith(written) else len(preamble.rstrip())
-            lead = preamble[done:] if preamble.startswith(written) or not written[-1:].isspace() else b""
-            first = Span(
-                lead + opener,
-                _SOURCE,
-                ("call", self._after_result, self._ranked[1]),
-                0.4 if self._after_result else 0.7,
-            )
+            lead = preamble[len(written) :] if preamble.startswith(written) else b""
+            if not (lead or written[-1:].isspace()):
+                lead = preamble[len(preamble.rstrip()) :]
+            kind = ("call", self._after_result, self._ranked[1])
+            first = Span(lead + opener, _SOURCE, kind, 0.4 if self._after_result else 0.7)
         else:
             return []
         return [first, *self._from_name(b"")]
@@ -98,7 +85,11 @@ class CallSource:
         if at >= 0 and (spans := self._from_name(bytes(written[at + len(opener[-6:]) :]))):
             return spans
         done, depth = _resume(written, opener)
-        return [Span(opener[done:], _SOURCE, "markup", 0.5, depth), *self._from_name(b"")] if depth else []
+        return (
+            [Span(opener[done:], _SOURCE, "markup", 0.5, depth, onward=0.75), *self._from_name(b"")]
+            if depth
+            else []
+        )
 
     def _from_name(self, begun: bytes) -> list[Span]:
         ranked, clear = self._ranked
@@ -135,9 +126,8 @@ class CallSource:
             at = written.rfind(lead, -2_000)
             self._value = ((position.calls, keys), at + len(lead) if at >= 0 else len(written))
         start = self._value[1]
-        if len(written) - start <= _FOCUS_CHARS and (
-            spans := self._value_and_rest(name, keys, bytes(written[start:]))
-        ):
+        short = len(written) - start <= FOCUS_CHARS
+        if short and (spans := self._value_and_rest(name, keys, bytes(written[start:]))):
             return spans
         # The value may be over: the parser cannot say so until more of the markup is written.
         rest = self._rest(name, keys, "unknown")
@@ -159,7 +149,9 @@ class CallSource:
         return spans + (self._value_and_rest(name, (*keys, key), b"") if len(keys) < _MOST_KEYS else [])
 
     def _value_and_rest(self, name: str, keys: tuple[str, ...], begun: bytes) -> list[Span]:
-        for text, how, prior in self._values(name, keys, begun.decode(errors="ignore")):
+        for text, how, prior in self._values.candidates(
+            self._tools[name], keys, begun.decode(errors="ignore")
+        ):
             spelled = (escape(text) if self._skeletons.escapes else text).encode(errors="replace")
             if spelled.startswith(begun):
                 span = Span(
@@ -167,59 +159,6 @@ class CallSource:
                 )
                 return [span, *self._rest(name, keys, "word" if how == "word" else "value")]
         return []
-
-    def _values(self, name: str, keys: tuple[str, ...], begun: str) -> Iterator[tuple[str, str, float]]:
-        """(text, how it was found, prior), likeliest first."""
-        key, parameters = keys[-1], self._tools[name].parameters
-        last, repeated = self._habits.last_value.get((name, key)) or ("", False)
-        choices = [v if isinstance(v, str) else json.dumps(v) for v in enum_values(parameters, key)[:64]]
-        yield from ((choice, "named", 0.8) for choice in choices if choice.lower() in self._focus.lower())
-        if repeated:
-            yield last, "repeat", 0.7
-        earlier = [
-            (v, "earlier", 0.5)
-            for each in self._earlier
-            if isinstance(v := each.get(key), str) and len(v) < 200
-        ]
-        found = [] if choices else list(self._from_phrases(name, keys, bool(begun)))
-        # After a result, an agent often goes on with the same thing; otherwise the user's words come first.
-        yield from earlier + found if self._after_result else found + earlier
-        if last and (begun or choices):
-            yield last, "last", 0.4
-        yield from ((choice, "choice", 1 / len(choices)) for choice in choices)
-        at = self._focus.find(begun) if 0 < len(begun) < 60 else -1
-        while at > 0 and self._focus[at - 1].isalnum():
-            at = self._focus.find(begun, at + 1)
-        if at >= 0 and (rest := _REST_OF_WORD.match(self._focus, at + len(begun))):
-            yield begun + rest[0], "word", 0.6
-
-    def _from_phrases(
-        self, name: str, keys: tuple[str, ...], begun: bool
-    ) -> Iterator[tuple[str, str, float]]:
-        types = value_types(self._tools[name].parameters, keys[-1])
-        numeric = bool(types) and types <= {"integer", "number", "null"}
-        if not (numeric or "string" in types or not types):
-            return
-        habits = [self._habits.last_phrase.get((name, key)) for key in keys]
-        habit = habits[-1]
-
-        def fit(phrase: Phrase) -> int:
-            if habit is None:
-                return 0
-            return 2 * (phrase.shape == habit.shape) + (phrase.after == habit.after)
-
-        fitting = [p for p in self._phrases if (p.shape == "number") == numeric or begun]
-        # Earlier keys that take the same shape of phrase have taken the first ones.
-        taken = sum(
-            other is not None and habit is not None and other.shape == habit.shape for other in habits[:-1]
-        )
-        fitting = fitting[taken:] + fitting[:taken]
-        for phrase in sorted(fitting, key=lambda p: (p.text in self._used, -fit(p))):
-            yield (
-                phrase.text,
-                f"fit {fit(phrase)} of {min(len(fitting), 2)}",
-                (0.35, 0.35, 0.7, 0.85)[fit(phrase)],
-            )
 
 
 def _last(keys: Sequence[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Guesses that the reply goes on copying some text: the prompt, a prediction, itself or an earlier reply."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 
@@ -10,6 +11,7 @@ from mlx_fill.parsers.events import Position
 
 _AHEAD = 400  # Bytes offered at a time.
 _SURE = 24  # Bytes in a row that show the reply to be a copy.
+_WORD_BYTES = 48  # Longer words are not taken for renames.
 _REWRITE_CHARS = 500_000
 _NEARBY = 600  # How far past an edit the copy is expected to resume.
 _WORD = re.compile(rb"(?<!\\)\w+|(?<=\\[nt])\w+")  # The n of an escaped newline begins no word.
@@ -64,9 +66,8 @@ class Echo:
         # A match means far more in a reply that has been copying than in one that shares a phrase by chance.
         copying = self._copied > len(written) / 2
         kind = (self._source, how, in_value, copying)
-        return [
-            Span(text, self._source, kind, 0.5 if how and (copying or in_value) else 0.0, depth, bool(ended))
-        ]
+        priors = (0.5, 0.75) if how and (copying or in_value) else (0.0, 0.0)
+        return [Span(text, self._source, kind, priors[0], depth, priors[1], whole=bool(ended))]
 
     def _follow(self, written: bytearray) -> tuple[int, str]:
         """Walk the reply and the corpus side by side, taking a changed word as a rename."""
@@ -74,28 +75,20 @@ class Echo:
         while True:
             new = written[self._written :]
             old = corpus[self._place : self._place + len(new)]
-            same = (
-                len(new)
-                if new == old
-                else next(i for i in range(len(new)) if new[i : i + 1] != old[i : i + 1])
-            )
+            same = len(new) if new == old else len(os.path.commonprefix([bytes(new), bytes(old)]))
             if self._renames:
                 for word in _WORD.findall(new[: same - 1]):
                     self._renames.pop(bytes(word), None)
-            self._written, self._place, self._depth = (
-                self._written + same,
-                self._place + same,
-                self._depth + same,
-            )
+            self._written += same
+            self._place += same
+            self._depth += same
             self._copied += same
             if same == len(new):
                 return self._place, ""
-            begun = _LAST_WORD.search(written, max(0, self._written - 40), self._written)
+            begun = _LAST_WORD.search(written, max(0, self._written - _WORD_BYTES), self._written)
             back = len(begun[0]) if begun else 0
-            before, after = (
-                _WORD.match(corpus, self._place - back),
-                _WORD.match(written, self._written - back),
-            )
+            before = _WORD.match(corpus, self._place - back, self._place + _WORD_BYTES)
+            after = _WORD.match(written, self._written - back, self._written + _WORD_BYTES)
             if not (before and after and self._depth >= _SURE):
                 break
             known = self._renames.get(before[0]) == after[0]
@@ -144,7 +137,10 @@ class Rewrite(Echo):
         if self._depth < len(written):
             return spans
         self._depth = max(self._depth, _SURE * bool(written))
-        return [span._replace(kind=(self._source, "from the start"), prior=self._prior) for span in spans]
+        return [
+            span._replace(kind=(self._source, "from the start"), prior=self._prior, onward=0.95)
+            for span in spans
+        ]
 
 
 class SelfEcho(Echo):

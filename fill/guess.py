@@ -26,8 +26,9 @@ class Span(NamedTuple):
     text: bytes
     source: str
     kind: Hashable
-    prior: float  # The chance of its first token, until there is experience of the kind.
+    prior: float  # The least chance of its first token, until there is experience of the kind.
     depth: int = 0  # Bytes of it already written. The deeper a span, the surer its next token.
+    onward: float = 0.95  # The same prior for its later tokens.
     whole: bool = False  # What it copies ends here.
 
 

@@ -107,7 +107,4 @@ class Guesser:
 
 def _kind(span: Span, offset: int) -> tuple[Hashable, float]:
     level = bisect_right(_DEPTHS, span.depth + max(offset, 0))
-    prior = max(span.prior, _COPY_PRIORS[level])
-    if level and span.prior:  # A span that was chosen for a reason is nearly sure once it has begun.
-        prior = max(prior, 0.75 if span.prior == 0.5 else 0.95)
-    return (span.kind, level), prior
+    return (span.kind, level), max(_COPY_PRIORS[level], span.prior, span.onward if level else 0)

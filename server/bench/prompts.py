@@ -3,10 +3,12 @@
 import ast
 import sysconfig
 import textwrap
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from random import Random
 
+from mlx_fill.configs.errors import UserError
 from mlx_fill.server.bench.client import Json
 
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
@@ -27,6 +29,21 @@ _ANGLES = (
 )
 _MODULES = "argparse calendar configparser difflib gettext ipaddress pprint shlex shutil tarfile zipfile"
 _NEW_NAMES = ("source", "target", "subject", "given", "entry", "thing")
+
+
+class Deck:
+    """Draws at random, but nothing twice. The same seed gives the same draws."""
+
+    def __init__(self, seed: int) -> None:
+        self.chance = Random(seed)
+        self._drawn: set[str] = set()
+
+    def fresh(self, draw: Callable[[Random], str]) -> str:
+        for _ in range(1000):
+            if (text := draw(self.chance)) not in self._drawn:
+                self._drawn.add(text)
+                return text
+        raise UserError("The benchmark has run out of new requests: use fewer rounds.")
 
 
 def function(name: str, description: str, **types: str) -> Json:
@@ -70,27 +87,28 @@ def errand(chance: Random) -> str:
     )
 
 
-def call(chance: Random) -> Json:
-    return {"messages": [SYSTEM, user(errand(chance))], "tools": TOOLS, "max_tokens": 80}
+def call(deck: Deck) -> Json:
+    return {"messages": [SYSTEM, user(deck.fresh(errand))], "tools": TOOLS, "max_tokens": 80}
 
 
-def edit(chance: Random) -> Json:
+def edit(deck: Deck) -> Json:
     """Rename a parameter of a function from Python's own library."""
-    source, parameter = chance.choice(_functions())
-    task = f"Rename the parameter `{parameter}` to `{chance.choice(_NEW_NAMES)}` in this function."
+    source = deck.fresh(lambda chance: chance.choice(list(_functions())))
+    old, new = _functions()[source], deck.chance.choice(_NEW_NAMES)
+    task = f"Rename the parameter `{old}` to `{new}` in this function."
     text = f"{task} Reply with only the full function.\n\n```python\n{source}\n```"
     return {"messages": [SYSTEM, user(text)], "max_tokens": len(source) // 2}
 
 
-def prose(chance: Random) -> Json:
-    topic, city = (chance.choice(words.split(", ")) for words in (_TOPICS, _CITIES))
-    text = f"Write {chance.choice(_ANGLES)} {topic} in {city}."
-    return {"messages": [SYSTEM, user(text)], "max_tokens": 96}
+def prose(deck: Deck) -> Json:
+    subject = deck.fresh(lambda chance: " in ".join(chance.choice(s.split(", ")) for s in (_TOPICS, _CITIES)))
+    return {"messages": [SYSTEM, user(f"Write {deck.chance.choice(_ANGLES)} {subject}.")], "max_tokens": 96}
 
 
-def typed_answer(chance: Random) -> Json:
-    city, noun = chance.choice(_CITIES.split(", ")), chance.choice(_NOUNS.split())
-    text = f"Ticket {chance.randrange(100, 999)}: the {noun} service in {city} is down. It is urgent."
+def typed_answer(deck: Deck) -> Json:
+    number = deck.fresh(lambda chance: str(chance.randrange(100, 1000)))
+    city, noun = deck.chance.choice(_CITIES.split(", ")), deck.chance.choice(_NOUNS.split())
+    text = f"Ticket {number}: the {noun} service in {city} is down. It is urgent."
     fields = {"ticket_number": "integer", "service_name": "string", "city": "string", "is_urgent": "boolean"}
     schema = function("", "", **fields)["function"]["parameters"] | {"additionalProperties": False}
     answer = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": schema, "strict": True}}
@@ -98,8 +116,9 @@ def typed_answer(chance: Random) -> Json:
 
 
 @cache
-def _functions() -> list[tuple[str, str]]:
-    found = []
+def _functions() -> dict[str, str]:
+    """Each one's source, and its first parameter."""
+    found = {}
     for module in _MODULES.split():
         for path in Path(sysconfig.get_path("stdlib")).glob(f"{module}.py"):
             text = path.read_text(encoding="utf-8")
@@ -109,5 +128,5 @@ def _functions() -> list[tuple[str, str]]:
                     source = textwrap.dedent("\n".join(lines[node.lineno - 1 : node.end_lineno]))
                     parameters = [arg.arg for arg in node.args.args if arg.arg not in ("self", "cls")]
                     if parameters and 500 <= len(source) <= 900:
-                        found.append((source, parameters[0]))
+                        found[source] = parameters[0]
     return found

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from random import Random
 from types import MappingProxyType
 
 from mlx_fill.server.bench import prompts
 from mlx_fill.server.bench.client import Answer, Client, Json
+from mlx_fill.server.bench.prompts import Deck
 
-Draw = Callable[[Random], Json]
+Draw = Callable[[Deck], Json]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,27 +26,27 @@ class Round:
 @dataclass(frozen=True, slots=True)
 class Workload:
     summary: str
-    play: Callable[[Client, Random], Round]
+    play: Callable[[Client, Deck], Round]
     warm_up: Draw | None  # Sent once, untimed, so that every server has the system prompt and tools cached.
 
 
-def _in_turn(draw: Draw, count: int, client: Client, chance: Random) -> Round:
-    return _summed([client.ask(draw(chance)) for _ in range(count)])
+def _in_turn(draw: Draw, count: int, client: Client, deck: Deck) -> Round:
+    return _summed([client.ask(draw(deck)) for _ in range(count)])
 
 
-def _at_once(draw: Draw, count: int, client: Client, chance: Random) -> Round:
-    bodies, started = [draw(chance) for _ in range(count)], time.perf_counter()
+def _at_once(draw: Draw, count: int, client: Client, deck: Deck) -> Round:
+    bodies, started = [draw(deck) for _ in range(count)], time.perf_counter()
     with ThreadPoolExecutor(count) as pool:
         answers = list(pool.map(client.ask, bodies))
     return Round(time.perf_counter() - started, answers)
 
 
-def _loop(client: Client, chance: Random) -> Round:
+def _loop(client: Client, deck: Deck) -> Round:
     """A small model cannot plan ten steps, so the next errand follows each result."""
     messages, answers = [prompts.SYSTEM], []
     for _ in range(10):
-        messages.append(prompts.user(prompts.errand(chance)))
-        result = json.dumps({"status": "ok", "id": chance.randrange(1000)})
+        messages.append(prompts.user(deck.fresh(prompts.errand)))
+        result = json.dumps({"status": "ok", "id": deck.chance.randrange(1000)})
         answers.append(client.ask({"messages": messages, "tools": prompts.TOOLS, "max_tokens": 80}))
         messages.append(answers[-1].as_message())
         messages += [
@@ -78,7 +78,7 @@ def transcript() -> Iterator[tuple[Json, Json]]:
             messages.append({"role": "tool", "tool_call_id": f"call{number}", "content": turn["result"]})
 
 
-def _mixed(client: Client, _: Random) -> Round:
+def _mixed(client: Client, _: Deck) -> Round:
     return _summed([client.ask(request) for request, _ in transcript()])
 
 
@@ -104,13 +104,11 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
 )
 
 
-def play(name: str, clients: list[Client], seed: int, rounds: int) -> list[list[Round]]:
+def play(name: str, players: Mapping[Client, Deck], rounds: int) -> list[list[Round]]:
     """Each server's rounds. The servers take turns, so that a machine that warms up slows them alike."""
     workload = WORKLOADS[name]
-    for client in clients:
+    for client, deck in players.items():
         if workload.warm_up:
-            client.ask(workload.warm_up(Random(f"{seed} {name}")) | {"max_tokens": 4})
-    played = [
-        [workload.play(c, Random(f"{seed} {name} {number}")) for c in clients] for number in range(rounds)
-    ]
+            client.ask(workload.warm_up(deck) | {"max_tokens": 4})
+    played = [[workload.play(*player) for player in players.items()] for _ in range(rounds)]
     return [list(own) for own in zip(*played, strict=True)]

@@ -8,6 +8,7 @@ from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.bench import report
 from mlx_fill.server.bench.client import Client, Server
+from mlx_fill.server.bench.prompts import Deck
 from mlx_fill.server.bench.workloads import WORKLOADS, play
 from mlx_fill.server.engine.blas import load_openblas
 
@@ -56,7 +57,8 @@ def run(args: argparse.Namespace) -> None:
     clients = [Client(_server(given, args.model)) for given in args.servers or [_DEFAULT_URL]]
     seed = secrets.randbelow(10**6) if args.seed is None else args.seed
     print(f"Client on {report.hardware()}. Seed {seed}, median of {args.rounds}.\n", flush=True)
-    results = {name: play(name, clients, seed, args.rounds) for name in names}
+    players = {client: Deck(seed) for client in clients}
+    results = {name: play(name, players, args.rounds) for name in names}
     print(report.times([client.server.name for client in clients], results))
     for number, client in enumerate(clients):
         if fill := report.fill(results, number):

@@ -3,6 +3,7 @@
 import time
 from itertools import accumulate
 from operator import mul
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
@@ -30,9 +31,8 @@ class Draft:
         self._odds = Odds()
         self._offers = 0
         self._prefixes = PrefixCache()
-        self._drafted: dict[
-            Sequence, tuple[int, list[int]]
-        ] = {}  # Where the last draft began, and its tokens.
+        # Where each sequence's last draft began, and its tokens.
+        self._drafted: WeakKeyDictionary[Sequence, tuple[int, list[int]]] = WeakKeyDictionary()
 
     def better(self, other: Guess, sequence: Sequence) -> Guess:
         """The other source's guess or this model's offer, whichever promises more."""

@@ -69,13 +69,7 @@ class Reply:
         self.write_due()
 
     def propose(self, appetite: Appetite) -> Guess:
-        """Asserted tokens that wait for their log probabilities ride as a sure guess."""
-        guess = (
-            Guess(list(self.due), [1.0] * len(self.due))
-            if self.due
-            else self.job.filler.propose(self.position, appetite)
-        )
-        return guess.cut(self.room - 1) if len(guess.chances) >= self.room else guess
+        return self.job.filler.propose(self.position, appetite).cut(self.room - 1)
 
     def allows(self, token: int) -> bool:
         return self.job.constraint is None or self.job.constraint.allows(token)

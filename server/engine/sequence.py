@@ -1,6 +1,9 @@
 """A reply joined to its cache: builds its run for a pass, and settles what the pass gave."""
 
+import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -8,13 +11,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_fill.fill.guess import Guess
+from mlx_fill.fill.guesser import MAX_WIDTH
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Section
 from mlx_fill.server.engine.cache import Cache
-from mlx_fill.server.engine.job import Logprob, Mark, Token
+from mlx_fill.server.engine.job import Logprob, Mark, Token, Update
 from mlx_fill.server.engine.model import UNDO_TOKENS, Model, Run
 from mlx_fill.server.engine.reply import Job, Reply
 from mlx_fill.server.engine.sampler import Sampler
+
+logger = logging.getLogger(__name__)
 
 _RECENT_TOKENS = 48  # Between rolling checkpoints of a reply.
 _CALM_STEPS = 3  # Plain steps in a row before a sequence may be pipelined.
@@ -67,7 +73,8 @@ class Sequence:
         position = self.reply.position
         in_markup = position.section is Section.CALL and position.key is None
         overridable = self.reply.job.constraint is not None and not self._model.undoes
-        return self.draw is not None and self._calm_steps >= _CALM_STEPS and not (in_markup or overridable)
+        steady = self._calm_steps >= _CALM_STEPS and self.reply.room > 1
+        return self.draw is not None and steady and not (in_markup or overridable)
 
     def tokens(self, start: int = 0, end: int | None = None) -> np.ndarray:
         end = self.length if end is None else end
@@ -81,6 +88,31 @@ class Sequence:
             # The state inside such a run cannot be recovered, so the run ends where one is wanted.
             width = min([width, *(mark - start for mark in self.marks if mark > start)])
         return width
+
+    def can_carry(self, width: int) -> bool:
+        """Whether a run of this many known tokens may go on with tokens that might be undone."""
+        recorded = width + MAX_WIDTH <= UNDO_TOKENS or not self.cache.stateful
+        return self._model.undoes and recorded and width >= self.backlog
+
+    def awaited(self, width: int) -> Guess:
+        """Asserted tokens that wait for their log probabilities. They ride like a guess that is sure."""
+        if not (self.reply.due and self.can_carry(width)):
+            return Guess()
+        return Guess(list(self.reply.due)).cut(min(self.reply.room, MAX_WIDTH) - 1)
+
+    def fail(self, message: str) -> None:
+        if not self.failed:
+            self.failed, self.draw = True, None
+            self.reply.job.deliver(Update(self.reply.job.choice, error=message))
+
+    @contextmanager
+    def contained(self) -> Iterator[None]:
+        """A fault in one sequence's parser, grammar, fill or sampler is that sequence's alone."""
+        try:
+            yield
+        except Exception as error:
+            logger.exception("A reply failed.")
+            self.fail(f"Generation failed: {error}")
 
     def run(self, width: int, guess: Guess) -> Run:
         """With an unread draw, the run is that one token, whatever it turns out to be."""

@@ -21,10 +21,11 @@ from mlx_fill.server.engine import loading
 from mlx_fill.server.engine.admission import Admission
 from mlx_fill.server.engine.disk import DiskCache
 from mlx_fill.server.engine.draft import Draft
+from mlx_fill.server.engine.guessing import Guessing
 from mlx_fill.server.engine.job import Load, QueueFullError, Update
 from mlx_fill.server.engine.model import Model
 from mlx_fill.server.engine.reply import Job
-from mlx_fill.server.engine.scheduler import Scheduler, fail
+from mlx_fill.server.engine.scheduler import Scheduler
 from mlx_fill.server.engine.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -118,22 +119,10 @@ class Engine:
         settings = self._settings
         self._model = model = weights.make_model(weights.module, settings.kv_bits)
         budget = loading.claim_memory(settings)
-        costs: planner.Costs | None = None
-        draft = None
-        if settings.fill == "all":
-            curve = MAC_CURVES.get(settings.cost_curve or "")
-            seconds = loading.time_passes(model, (1,) if curve else planner.WIDTHS)
-            costs = planner.FixedCosts(curve) if curve else planner.MeasuredCosts(seconds)
-            if weights.draft is not None:
-                small = Model(weights.draft)
-                if abs(small.width - model.width) > _PADDING_TOKENS:
-                    raise UserError(
-                        f"The draft model has {small.width} tokens and the model has {model.width}."
-                    )
-                draft = Draft(
-                    small, int(budget * _DRAFT_SHARE / 2), seconds[0], loading.time_passes(small, (1,))[0]
-                )
-                budget = int(budget * (1 - _DRAFT_SHARE))
+        guessing = None
+        if settings.fill == "all" and model.undoes:
+            draft_bytes = 0 if weights.draft is None else int(budget * _DRAFT_SHARE)
+            guessing, budget = self._build_guessing(weights.draft, draft_bytes), budget - draft_bytes
         self.capacity_tokens = model.tokens_within(budget)  # The longest sequence that fits.
         if self.capacity_tokens < 2:
             raise UserError("No memory is left for a prompt: use a smaller model, or set --memory-gb.")
@@ -143,7 +132,21 @@ class Engine:
             )
         admission = Admission(model, budget, settings.max_batch, self._disk)
         self._load = admission.load()
-        return Scheduler(model, admission, settings.prefill_chunk, costs, draft)
+        return Scheduler(model, admission, settings.prefill_chunk, guessing)
+
+    def _build_guessing(self, draft_module: nn.Module | None, draft_bytes: int) -> Guessing:
+        curve = MAC_CURVES.get(self._settings.cost_curve or "")
+        seconds = loading.time_passes(self._model, (1,) if curve else planner.WIDTHS)
+        costs = planner.FixedCosts(curve) if curve else planner.MeasuredCosts(seconds)
+        if draft_module is None:
+            return Guessing(costs, None)
+        small = Model(draft_module)
+        if abs(small.width - self.width) > _PADDING_TOKENS:
+            raise UserError(f"The draft model has {small.width} tokens and the model has {self.width}.")
+        # Half of its memory keeps finished conversations, and half is left to running ones.
+        return Guessing(
+            costs, Draft(small, draft_bytes // 2, seconds[0], loading.time_passes(small, (1,))[0])
+        )
 
     def _serve(self) -> None:
         scheduler, unsaved = self._scheduler, False
@@ -160,7 +163,7 @@ class Engine:
                 scheduler.step()
             except Exception as error:
                 logger.exception("A pass failed.")
-                scheduler.fail_running(f"The model failed: {error}")
+                scheduler.fail_step(f"The model failed: {error}")
                 loading.time_passes(self._model, ())  # If even this raises, the engine is past saving.
             self._load, unsaved = scheduler.admission.load(), self._disk is not None
 
@@ -183,7 +186,7 @@ class Engine:
             if hasattr(self, "_scheduler"):
                 admission = self._scheduler.admission
                 for sequence in [*admission.running, *admission.waiting]:
-                    fail(sequence, message)
+                    sequence.fail(message)
             with suppress(queue.Empty):
                 while True:
                     _refuse(submission.jobs if (submission := self._inbox.get_nowait()) else (), message)

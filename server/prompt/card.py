@@ -81,15 +81,17 @@ class ModelCard:
         special = {
             key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)
         }
-        card = cls(name, tokenizer, ChatTemplate(source, special), config, generation, settings.format)
-        card.detection  # noqa: B018 - a mistake in a format file should show before the weights load.
-        return card
+        return cls(name, tokenizer, ChatTemplate(source, special), config, generation, settings.format)
 
     @cached_property
     def detection(self) -> Detection:
-        if self.format_name:
-            return Detection(load_format(self.format_name), reads_calls=True, derived=False, reason="")
-        return detect_format(self.template.oracle(self.template.thinking.on), known_formats())
+        oracle = self.template.oracle(self.template.thinking.on)
+        if not self.format_name:
+            return detect_format(oracle, known_formats())
+        # A chosen format still learns the template's own spellings and end of turn, where it can.
+        chosen = load_format(self.format_name)
+        fitted = detect_format(oracle, [chosen])
+        return fitted if fitted.reads_calls and not fitted.derived else Detection(chosen, True, False, "")
 
     @property
     def context_tokens(self) -> int:
