@@ -9,7 +9,7 @@ from mlx_fill.server.bench.client import Client, Server
 
 if __name__ == "__main__":
     chance = Random(0)
-    notes = " ".join(prompts.errand(chance) for _ in range(420))
+    notes = " ".join(prompts.errand(chance) for _ in range(460))
     body = {"messages": [prompts.user(f"{notes}\n\nWhich city came last?")], "max_tokens": 1}
     print(report.hardware())
     with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,10 @@ from mlx_fill.server.engine.packing import Packer
 
 logger = logging.getLogger(__name__)
 
+Ids = tuple[int, ...]
+
+_PROBE = (5, 6, 7, 8)
+_OTHER = (11, 12, 13)
 UNDO_TOKENS = 256  # The widest run that can be undone; recording a wider one would hold too much memory.
 
 
@@ -34,7 +38,7 @@ class Model:
         self.packs = self.undoes = False
         probe = self.new_cache()
         try:
-            [expected] = self.forward([Run(probe, mx.array([5, 6, 7, 8]), 2)])
+            expected = self._plainly(_PROBE, probe)
             mx.eval(expected, probe.arrays())
         except Exception as error:
             if kv_bits:
@@ -90,27 +94,34 @@ class Model:
         ends = accumulate(run.rows for run in runs)
         return [logits[end - run.rows : end] for run, end in zip(runs, ends, strict=True)]
 
-    def _after_undo(self) -> mx.array:
+    def _plainly(self, ids: Ids, cache: Cache) -> mx.array:
+        return self._pass([Run(cache, mx.array(ids), 2)])[0]
+
+    def _after_undo(self, ids: Ids) -> mx.array:
         cache = self.new_cache()
-        self._pass([Run(cache, mx.array([5, 6, 11, 12, 13]), 0)])
+        self._pass([Run(cache, mx.array(ids[:2] + _OTHER), 0)])
         cache.rewind(2)
-        return self._pass([Run(cache, mx.array([7, 8]), 2)])[0]
+        return self._plainly(ids[2:], cache)
 
-    def _when_packed(self) -> mx.array:
+    def _when_packed(self, ids: Ids) -> mx.array:
         other, cache = self.new_cache(), self.new_cache()
-        self._pass([Run(other, mx.array([11, 12, 13]), 0), Run(cache, mx.array([5, 6]), 0)])
-        return self._pass([Run(other, mx.array([14]), 1), Run(cache, mx.array([7, 8]), 2)])[1]
+        self._pass([Run(other, mx.array(_OTHER), 0), Run(cache, mx.array(ids[:2]), 0)])
+        return self._pass([Run(other, mx.array(_OTHER[:1]), 1), Run(cache, mx.array(ids[2:]), 2)])[1]
 
-    def _fault(self, attempt: Callable[[], mx.array], expected: mx.array) -> str:
+    def _fault(self, attempt: Callable[[Ids], mx.array], expected: mx.array) -> str:
         """Architectures are too many to trust, so each ability is tried against a plain pass."""
         # Half precision and quantised caches differ between a wide pass and two narrow ones.
         tolerance = 1e-3 if expected.dtype == mx.float32 and not self._kv_bits else 0.1
-        wanted = expected.astype(mx.float32)
-        try:
-            error = mx.linalg.norm(attempt() - wanted) / mx.linalg.norm(wanted - wanted.mean())
-            return "" if (error < tolerance).item() else "the logits differ"
-        except Exception as failure:
-            return repr(failure)
+        for shift in range(3):  # Rounding can send a token to another expert; a real fault shows every time.
+            ids = tuple(token + 10 * shift for token in _PROBE)
+            wanted = (self._plainly(ids, self.new_cache()) if shift else expected).astype(mx.float32)
+            try:
+                error = mx.linalg.norm(attempt(ids) - wanted) / mx.linalg.norm(wanted - wanted.mean())
+                if (error < tolerance).item():
+                    return ""
+            except Exception as failure:
+                return repr(failure)
+        return "the logits differ"
 
 
 def _footprint(cache: Cache) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Rendered text to token ids: users' text stays text, and only new text is tokenised."""
 
 import secrets
+from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from mlx_fill.fill.vocabulary import Vocabulary
 T = TypeVar("T")
 
 _CACHED_TOKENS = 2_000_000
+_ENTRY_TOKENS = 64  # An entry takes as much room as this many tokens, before it holds any.
 _COUNTING_CHARS = 100_000
 
 
@@ -42,7 +44,7 @@ class Encoder:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._spans: Lru[list[int]] = Lru(_CACHED_TOKENS, lambda ids: len(ids) + 16)
+        self._spans: Lru[array[int]] = Lru(_CACHED_TOKENS, lambda ids: len(ids) + _ENTRY_TOKENS)
         # Goes inside a control token's text to break it up. Digits survive whatever escaping or
         # change of case a template applies, and a client cannot know them.
         self._wedge = f"{secrets.randbelow(10**24):024}"
@@ -72,7 +74,8 @@ class Encoder:
         ids = encoded.ids
         for start, end in pairwise(cuts):
             span = text[start:end]
-            ids += self._spans.get(span) or self._spans.put(span, self._encode_span(span, len(ids), limit))
+            known = self._spans.get(span)
+            ids += known or self._spans.put(span, array("i", self._encode_span(span, len(ids), limit)))
             if not start and self._vocabulary.bos is not None and ids[:1] != [self._vocabulary.bos]:
                 ids.insert(0, self._vocabulary.bos)
             if len(ids) > limit:
@@ -86,7 +89,7 @@ class Encoder:
         for start, end in pairwise([*cuts, len(ids)]):
             text = self._vocabulary.decode(ids[start:end])
             if "\ufffd" not in text:
-                self._spans.put(text, list(ids[start:end]))
+                self._spans.put(text, array("i", ids[start:end]))
 
     def _encode_span(self, span: str, used: int, limit: int) -> list[int]:
         encode = self._vocabulary.encode
