@@ -8,7 +8,7 @@ import httpx
 from benchmarks import servers
 from mlx_fill.server.bench import prompts
 
-QUESTION = "Get the weather for San Diego."
+QUESTION = "Get the weather for Vila do Conde."
 COLOURS = {"asserted": "#a7e3b5", "guessed": "#ffd98a", "decoded": "#e3e6ea"}
 COLUMN, LINE, MARGIN = 9.6, 32, 16
 
