@@ -119,15 +119,22 @@ def test_requests_that_share_an_unfinished_prefix_compute_it_once(architecture):
 
 
 def test_when_idle_the_accounting_matches_mlx(architecture):
-    with backend_for(lambda: tiny(architecture), tiny_card()) as backend:
+    # MLX lets an array keep up to 16 KB of slack, so these caches are larger than the other tests'.
+    wide = {
+        "hidden_size": 256,
+        "block_dim": 256,
+        "head_dim": 256,
+        "kv_lora_rank": 512,
+        "global_head_dim": 256,
+    }
+    with backend_for(lambda: tiny(architecture, **wide), tiny_card()) as backend:
         gc.collect()
         before = mx.get_active_memory()
         for generation in [Generation(backend, conversation) for conversation in requests(6)]:
             generation.wait()
         counted = idle(backend).cached_bytes
         time.sleep(0.05)
-        # MLX lets an array keep up to 16 KB of slack, which shows only at this size.
-        assert counted <= mx.get_active_memory() - before < counted + 6 * 16_384
+        assert mx.get_active_memory() - before == pytest.approx(counted, rel=0.05)
 
 
 def test_a_prompt_that_can_never_fit_is_refused_before_any_pass():
