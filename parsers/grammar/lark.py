@@ -4,11 +4,8 @@ import re
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
-from llguidance import LLMatcher, LLTokenizer
-
-from mlx_fill.configs.format import FormatError
+from mlx_fill.configs.errors import UserError
 from mlx_fill.parsers.markers import CONTROL
 
 ANY = "(?s:.*)"
@@ -36,7 +33,7 @@ def marked(text: str) -> str:
     try:
         return _CONTROL.sub(lambda code: _CODES[ord(code[0]) - 0xD800], text)
     except IndexError:
-        raise FormatError(f"a format's markers may hold at most {len(_CODES)} control tokens") from None
+        raise UserError(f"a format's markers may hold at most {len(_CODES)} control tokens") from None
 
 
 def literal(text: str) -> str:
@@ -48,15 +45,6 @@ def either(options: Iterable[str]) -> str:
     """Alternatives, of rules or of regular expressions. Empty if there are none."""
     kept = list(dict.fromkeys(filter(None, options)))
     return f"({'|'.join(kept)})" if kept else ""
-
-
-def compiles(expression: str) -> bool:
-    return not LLMatcher(_bytes(), f"start: {expression}", log_level=0).is_error()
-
-
-@cache
-def _bytes() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 @dataclass(frozen=True, slots=True)

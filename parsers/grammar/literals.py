@@ -148,5 +148,5 @@ class LiteralGrammar:
                 f'%json {{"type": "{shape.kind}", "allOf": [{", ".join(clauses)}], "x-guidance": {options}}}'
             )
 
-        wanted = ((keyword, json.dumps({keyword: value})) for keyword, value in shape.keywords)
+        wanted = [(keyword, json.dumps({keyword: value})) for keyword, value in shape.keywords]
         return join(kept) if (kept := enforceable(wanted, join, self._shapes)) else ""

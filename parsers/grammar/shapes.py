@@ -1,13 +1,13 @@
 """Flattens a place in a schema into its alternatives, each of one type and free of references."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 from mlx_fill.parsers.grammar.lark import Unenforceable
-from mlx_fill.parsers.schema import Node, Schema, type_of
+from mlx_fill.parsers.schema import Keys, Node, Schema, type_of
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _KEYWORDS = {
@@ -27,6 +27,7 @@ _BEYOND = (
 )
 _MAX_BRANCHES = 1024
 _MAX_COMBINATIONS = 32  # Of several unions that hold at once.
+_MAX_PARTS = 32  # Schemas that hold for one value at once. Each of its keys is looked up in every one.
 _UNDECLARED = "\ud800"  # No text holds a lone surrogate, so no schema declares this key.
 _MAX_DEPTH = 32
 _MAX_COUNT = 1_000_000  # No reply is this long, so a greater maximum holds by itself.
@@ -49,6 +50,31 @@ class Shape:
         limits = [(word, int(n)) for word, n in self.keywords if type(n) in (int, float) and n >= 0]
         most = [n for word, n in limits if word == f"max{noun}" and n < _MAX_COUNT]
         return max((n for word, n in limits if word == f"min{noun}"), default=0), min(most, default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Marks:
+    """What can tell one shape's values from another's: the type, listed values, and required keys."""
+
+    kind: str
+    listed: frozenset[str]
+    keys: Keys
+    values: Mapping[str, frozenset[str]]  # Those listed for each declared key.
+
+    def overlaps(self, other: Self) -> bool:
+        if self.kind != other.kind:
+            return {self.kind, other.kind} == {"integer", "number"}
+        return not (_apart(self.listed, other.listed) or self._excludes(other) or other._excludes(self))
+
+    def _excludes(self, other: Self) -> bool:
+        return any(
+            _apart(self.values.get(key), other.values[key]) if key in other.values else other.keys.closed
+            for key in self.keys.required
+        )
+
+
+def _apart(ours: frozenset[str] | None, theirs: frozenset[str]) -> bool:
+    return bool(ours and theirs and ours.isdisjoint(theirs))
 
 
 class Shapes:
@@ -150,16 +176,16 @@ class Shapes:
             most = _MAX_COMBINATIONS if min(len(alternatives), len(factor)) > 1 else _MAX_BRANCHES
             if len(alternatives) * len(factor) > most:
                 self.give_up(keyword, f" with more than {most} alternatives")
+            elif max(map(len, alternatives), default=0) + max(map(len, factor), default=0) > _MAX_PARTS:
+                self.give_up(keyword, f" to apply more than {_MAX_PARTS} schemas to one value")
             else:
                 alternatives = [
                     (*a, *(part for part in b if part not in a)) for a in alternatives for b in factor
                 ]
         self._flattened[id(node)] = node, alternatives  # The node is kept so that its id stays its own.
         if self.strict:
-            exclusive = [self.of({"allOf": [own, branch]}) for branch in _listed(node, "oneOf")]
-            if any(
-                self._overlap(a, b) for one, other in combinations(exclusive, 2) for a in one for b in other
-            ):
+            exclusive = [self._marks({"allOf": [own, branch]}) for branch in _listed(node, "oneOf")]
+            if any(a.overlaps(b) for one, other in combinations(exclusive, 2) for a in one for b in other):
                 self.give_up("oneOf", " with branches that one value could both match")
         return alternatives
 
@@ -182,20 +208,18 @@ class Shapes:
                 shapes.append(Shape(kind, (), listed))
         return shapes
 
-    def _overlap(self, a: Shape, b: Shape) -> bool:
-        """False only where types, listed values or a required key tell the two apart."""
-        if a.kind != b.kind:
-            return {a.kind, b.kind} == {"integer", "number"}
-        if a.listed and b.listed:
-            return any(value in b.listed for value in a.listed)
-        for one, other in ((self._schema(a), self._schema(b)), (self._schema(b), self._schema(a))):
-            keys = other.keys()
-            for key in one.keys().required if a.kind == "object" else ():
-                ours, theirs = one.member(key).values(), other.member(key).values()
-                differs = ours and theirs and not any(value in theirs for value in ours)
-                if differs or (keys.closed and key not in keys.declared):
-                    return False
-        return True
+    def _marks(self, node: object) -> list[_Marks]:
+        marks = []
+        for shape in self.of(node):
+            keys = (schema := self._schema(shape)).keys() if shape.kind == "object" else Keys()
+            values = {key: _spelled(schema.member(key).values()) for key in keys.declared}
+            marks.append(_Marks(shape.kind, _spelled(shape.listed), keys, values))
+        return marks
+
+
+def _spelled(values: Iterable[object]) -> frozenset[str]:
+    """Equal for values that JSON Schema takes as equal, such as 1 and 1.0."""
+    return frozenset(json.dumps(json.loads(json.dumps(v), parse_int=float), sort_keys=True) for v in values)
 
 
 def _listed(node: Node, keyword: str) -> list[object]:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
-from mlx_fill.parsers.grammar.lark import ANY, compiles, either, literal
+from mlx_fill.parsers.grammar.compiler import compiles
+from mlx_fill.parsers.grammar.lark import ANY, either, literal
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.tags import entities
 
@@ -87,17 +88,19 @@ def limits(shape: Shape, quote: Quote, shapes: Shapes) -> str:
         if keyword in ("pattern", "format"):
             regex = _searched(str(value)) if keyword == "pattern" else _FORMATS.get(str(value))
             wanted.append((keyword, f"{quote.plain}*/ & /{regex or '('}"))
-    return " & ".join(enforceable(((word, f"/{regex}/") for word, regex in wanted), " & ".join, shapes))
+    return " & ".join(enforceable([(word, f"/{regex}/") for word, regex in wanted], " & ".join, shapes))
 
 
 def enforceable(
-    wanted: Iterable[tuple[str, str]], join: Callable[[list[str]], str], shapes: Shapes
+    wanted: Sequence[tuple[str, str]], join: Callable[[list[str]], str], shapes: Shapes
 ) -> list[str]:
     """Of the (keyword, clause) pairs, the clauses that llguidance takes together."""
+    clauses = [clause for _, clause in wanted]
+    if len(clauses) > 1 and compiles(join(clauses)):
+        return clauses
     kept: list[str] = []
     for keyword, clause in wanted:
-        expression = join([*kept, clause])
-        if compiles(expression if expression.startswith("%") else f"T\nT: {expression}"):
+        if compiles(join([*kept, clause])):
             kept.append(clause)
         else:
             shapes.give_up(keyword, " with a value that no grammar here can follow")

@@ -7,7 +7,8 @@ from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags
 from mlx_fill.parsers.alphabet import has_control
-from mlx_fill.parsers.grammar.lark import ANY, Member, Rules, compiles, either, literal, marked
+from mlx_fill.parsers.grammar.compiler import compiles
+from mlx_fill.parsers.grammar.lark import ANY, Member, Rules, either, literal, marked
 from mlx_fill.parsers.grammar.literals import FORGIVING, JSON, LiteralGrammar, dialect_of
 from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes

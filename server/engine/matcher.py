@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers.grammar.compiler import new_matcher
 
 _NEVER = b"\xff"  # llguidance's prefix for a token that is not text.
 
@@ -62,8 +63,7 @@ class Lexicon:
 
     def compile(self, grammar: str) -> "Matcher":
         """Releases the GIL while it works."""
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
-        return Matcher(self, matcher)
+        return Matcher(self, new_matcher(self._tokenizer, grammar, self._limits))
 
 
 class Matcher:

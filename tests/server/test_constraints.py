@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.engine.matcher import MatcherError
+from mlx_fill.server.engine.matcher import Lexicon, MatcherError
 from mlx_fill.server.prompt.conversation import AnswerSchema, Message, RequestError, ToolChoice
 from tests.parsers.grammar.support import closed, rig
 from tests.parsers.support import FORMATS, calls_of, written
@@ -262,3 +263,10 @@ def test_a_grammar_is_compiled_once(monkeypatch):
     assert accepts(GOOD, tools=TOOLS)
     monkeypatch.setattr(rig("hermes", True).constraints._lexicon, "compile", pytest.fail)
     assert accepts(GOOD, tools=(Tool("tide", parameters=dict(PORT)), Tool("clock")))
+
+
+def test_forced_text_that_the_vocabulary_cannot_spell_gives_no_token_outside_it():
+    pieces = [b"a", b"b", b"<eos>"]
+    encode = lambda text: [pieces.index(c.encode()) for c in text if c in "ab"]  # noqa: E731
+    matcher = Lexicon(Vocabulary(pieces, encode, {"<eos>": 2}, [2]), {}).compile('start: "abcab"')
+    assert matcher.forced == [0, 1]

@@ -2,6 +2,8 @@
 
 import json
 import random
+from contextlib import nullcontext
+from string import ascii_lowercase
 
 import pytest
 
@@ -98,13 +100,17 @@ BEYOND = [
     ("pattern", {"type": "string", "pattern": "(?=a)b", "maxLength": 3}, "x"),
     ("format", {"type": "string", "format": "sonnet", "maxLength": 3}, "x"),
     ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}, 1),
+    ("multipleOf", {"type": "integer", "multipleOf": 10**9 + 7}, 1),
+    ("pattern", STRING | {"maxLength": 7, "allOf": [{"pattern": f"[1{c}]"} for c in ascii_lowercase]}, "1"),
     ("$ref", {"type": "integer", "$ref": "#/$defs/Gone"}, 1),
     ("maximum", {"type": "integer", "minimum": 3, "maximum": 1}, 3),
 ]
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen_xml"])
-@pytest.mark.parametrize(("keyword", "schema", "loose"), BEYOND, ids=[case[0] for case in BEYOND])
+@pytest.mark.parametrize(
+    ("keyword", "schema", "loose"), BEYOND, ids=lambda value: value if isinstance(value, str) else ""
+)
 def test_a_keyword_beyond_grammars_is_named_if_strict_and_otherwise_loosened_alone(
     name, keyword, schema, loose
 ):
@@ -140,6 +146,7 @@ def test_a_keyword_beyond_grammars_is_named_if_strict_and_otherwise_loosened_alo
         {"properties": {"v": {"type": "string", "minLength": 5, "maxLength": -1, "pattern": "/(\n"}}},
         {"properties": {"v": {"type": "number", "exclusiveMinimum": True, "multipleOf": 0}}},
         {"properties": {'a"/\\\n%': {"enum": ["/\n\\", ""]}}},
+        {"allOf": [{"properties": {f"k{n}": STRING}} for n in range(3000)]},
         {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]},
     ],
 )
@@ -148,3 +155,39 @@ def test_an_odd_schema_still_gives_a_grammar(name, schema):
         tools=(Tool("act", parameters=schema),), tool_choice=ToolChoice("required"), effort="none"
     )
     assert run.ramble(0, limit=80).bound
+
+
+def chain(length, link):
+    definitions = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)} | {str(length): STRING}
+    return closed(v={"$ref": "#/$defs/0"}) | {"$defs": definitions}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(1900, lambda onward: onward),
+        chain(900, lambda onward: {"type": "array", "items": onward}),
+        chain(2000, lambda onward: {"properties": {"a": onward}}),
+        closed(v={"type": "array", "prefixItems": [STRING] * 10_000}),
+    ],
+    ids=["references", "arrays", "objects", "items"],
+)
+def test_a_long_chain_of_rules_does_not_overflow_the_compilers_stack(schema):
+    assert rig("hermes").start(answer=AnswerSchema(schema)).accepts('{"v":')
+    assert not takes("hermes", schema, {})
+
+
+@pytest.mark.parametrize(
+    ("branches", "exclusive"),
+    [
+        ([closed(kind={"const": f"k{n}"}) for n in range(300)], True),
+        ([closed(a=STRING), closed(b=STRING)], True),
+        ([{"const": "a"}, {"const": "b"}, INTEGER], True),
+        ([closed(kind={"const": 1}), closed(kind={"enum": [2, 1.0]})], False),
+        ([closed(a=STRING), {"properties": {"b": STRING}}], False),
+    ],
+)
+def test_a_strict_one_of_needs_branches_that_no_value_shares(branches, exclusive):
+    tools = (Tool("act", parameters=closed(v={"oneOf": branches}), strict=True),)
+    with nullcontext() if exclusive else pytest.raises(RequestError, match="oneOf"):
+        assert rig("hermes").start(tools=tools).constraint
