@@ -21,6 +21,7 @@ class Corpus:
     """
 
     def __init__(self, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
         self.text = bytearray(_LONGEST + capacity_bytes + 1)
         self.end = _LONGEST
         self._shift = 64 - max(min(capacity_bytes // 2, _MOST_SLOTS - 1), 256).bit_length()
@@ -44,9 +45,8 @@ class Corpus:
             start, self.end = self.end, self.end + len(text)
             self.text[start : self.end + 1] = text + BREAK
             # words[_REACH + i] is the word that ends just before byte start + i.
-            words = np.ndarray(len(text) + _REACH, "<u8", self.text, start - _REACH - 8, (1,)) >> np.uint64(
-                16
-            )
+            eights = np.ndarray(len(text) + _REACH, "<u8", self.text, start - _REACH - 8, (1,))
+            words = eights >> np.uint64(8 * (8 - _WORD))
             places = np.arange(start, self.end, dtype=np.int32)
             hashes = np.zeros(len(text), np.uint64)
             for count in range(1, _INDEXED[-1] + 1):

@@ -144,16 +144,19 @@ class Rewrite(Echo):
 
 
 class SelfEcho(Echo):
-    """Echo over the reply itself."""
+    """Echo over the reply itself. Its corpus starts small, since most replies are."""
 
     _BATCH = 48  # Indexing has a fixed cost for each call.
+    _FIRST_BYTES = 2048
 
     def __init__(self) -> None:
-        super().__init__(Corpus(1 << 16), "echo")
+        super().__init__(Corpus(self._FIRST_BYTES), "echo")
         self._indexed = 0
 
     def suggest(self, written: bytearray, position: Position) -> list[Span]:
         if len(written) - self._indexed >= self._BATCH:
+            if len(written) > self._corpus.capacity_bytes:  # The same text gets the same places.
+                self._corpus, self._indexed = Corpus(4 * len(written)), 0
             self._corpus.add(bytes(written[self._indexed :]))
             self._indexed = len(written)
         return [

@@ -1,9 +1,12 @@
 """Each source saves passes on the kind of reply that it is for."""
 
 import json
+import tracemalloc
 
 import pytest
 
+from mlx_fill.fill.filler import Fill
+from mlx_fill.fill.guess import Context
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.prompt.conversation import Message
 from tests.support.cards import make_card
@@ -88,3 +91,19 @@ def test_prose_that_copies_nothing_is_decoded_plainly():
         STORY, ask("Tell a story about a small boat and the harbour master."), cost_curve="m2-pro"
     )
     assert not generation.tally.guessed
+
+
+def test_a_long_reply_is_guessed_from_its_own_beginning():
+    filling = " ".join(f"{number * 7919 % 10007}" for number in range(500))
+    generation = run(f"{CODE}\n{filling}\n{CODE}", ask("Write it twice."))
+    assert len(filling) > 2048
+    assert sum(token.origin == "guessed" for token in generation.tokens[-100:]) > 90
+
+
+def test_a_reply_that_has_not_begun_holds_little_memory():
+    fill = Fill(make_card().vocabulary(), "all")
+    tracemalloc.start()
+    fillers = [fill.filler(None, Context()) for _ in range(100)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held / len(fillers) < 50_000
