@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -45,14 +46,16 @@ def _pair_results(messages: Sequence[Message], named_ids: bool) -> Iterator[Mess
 
 
 def _answer(results: list[Message], calls: list[tuple[str, str]]) -> Iterator[Message]:
-    known = {theirs for theirs, _ in calls}
+    """Each call takes the first result with its id, or else the first with an id that no call has."""
+    places: dict[str | None, deque[int]] = {key: deque() for key in (None, *(theirs for theirs, _ in calls))}
+    for at, result in enumerate(results):
+        places.get(result.call_id, places[None]).append(at)
+    left = dict(enumerate(results))
     for theirs, ours in calls:
-        fitting = [at for at, result in enumerate(results) if result.call_id == theirs]
-        fitting += [at for at, result in enumerate(results) if result.call_id not in known]
-        if fitting:
-            yield replace(results.pop(fitting[0]), call_id=ours)
+        if fitting := places[theirs] or places[None]:
+            yield replace(left.pop(fitting.popleft()), call_id=ours)
     # Templates raise on a result whose call was compacted away, or drop it.
-    yield from (Message("user", result.content) for result in results)
+    yield from (Message("user", result.content) for result in left.values())
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
@@ -68,31 +71,34 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _fit_roles(messages: Sequence[Message], quirks: Quirks) -> list[Message]:
-    fitted: list[Message] = []
+    turns: list[list[Message]] = []  # Each becomes one message.
     for message in messages:
-        previous = fitted[-1].role if fitted else None
-        opening = previous is None or (previous == "system" and len(fitted) == 1)
+        previous = turns[-1][-1].role if turns else None
+        opening = previous is None or (previous == "system" and len(turns) == 1)
         if message.role == "system" and not (quirks.system if opening else quirks.late_system):
             message = replace(message, role="user")
         if message.role == "assistant":
             if not (message.content or message.calls or quirks.empty_replies):
                 continue
             if opening and quirks.needs_user:
-                fitted.append(Message("user"))
+                turns.append([Message("user")])
             if message.calls and message.content:
                 *before, message = _fit_aside(message, quirks)
-                fitted += before
+                turns += ([aside] for aside in before)
         if message.role == "user" and previous == "tool" and not quirks.user_after_result:
-            fitted.append(Message("assistant", "OK."))
-        last = fitted[-1] if fitted else None
+            turns.append([Message("assistant", "OK.")])
+        last = turns[-1][-1] if turns else None
         merges = opening if message.role == "system" else not quirks.repeats_roles and message.role != "tool"
         if last and merges and last.role == message.role and not last.calls:
-            fitted[-1] = replace(message, content=_join(last.content, message.content))
+            turns[-1].append(message)
         else:
-            fitted.append(message)
-    if quirks.needs_user and all(message.role == "system" for message in fitted):
-        fitted.append(Message("user"))
-    return fitted
+            turns.append([message])
+    if quirks.needs_user and all(turn[0].role == "system" for turn in turns):
+        turns.append([Message("user")])
+    return [
+        replace(turn[-1], content=_join(*(part.content for part in turn))) if turn[1:] else turn[0]
+        for turn in turns
+    ]
 
 
 def _fit_aside(message: Message, quirks: Quirks) -> list[Message]:
@@ -105,8 +111,8 @@ def _fit_aside(message: Message, quirks: Quirks) -> list[Message]:
     return [message]
 
 
-def _join(first: str, second: str) -> str:
-    return "\n\n".join(filter(None, (first, second)))
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _as_json(message: Message, names: dict[str, str], quirks: Quirks) -> Json:
