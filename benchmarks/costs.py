@@ -19,8 +19,8 @@ from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.fill import planner
 from mlx_fill.fill.filler import Fill
 from mlx_fill.fill.guess import Context
+from mlx_fill.fill.lru import digest
 from mlx_fill.parsers.events import Position, Section
-from mlx_fill.server.backend import tools_key
 from mlx_fill.server.bench.report import hardware
 from mlx_fill.server.engine.model import Model
 from tests.support.cards import make_card, own_template, qwen_tokenizer
@@ -67,9 +67,7 @@ def rows() -> None:
         tool(f"server_{n % 9}_action_{n}", n % 2, description="Acts. " * 30, **types) for n in range(128)
     ]
     fill = Fill(VOCABULARY, "all")
-    cold, warm = (
-        milliseconds(lambda: fill.plan(tools_key(tools), CARD.template.oracle, tools)) for _ in "12"
-    )
+    cold, warm = (milliseconds(lambda: fill.plan(digest(tools), CARD.template.oracle, tools)) for _ in "12")
     print(f"Rows for 128 tools: {cold:.0f} ms to compile, {warm:.2f} ms from the cache")
 
 

@@ -1,6 +1,8 @@
 """Reads the files that users name."""
 
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from mlx_fill.configs.errors import UserError
 
@@ -12,3 +14,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UserError(f"Cannot read {path}: it is not UTF-8 text.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None

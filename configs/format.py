@@ -5,7 +5,6 @@ several spellings. The first is what the template writes, whitespace included; a
 and takes their whitespace as optional.
 """
 
-import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -21,13 +20,10 @@ from pydantic import (
 )
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_toml
 
 ENTRY_POINT_GROUP = "mlx_fill.formats"
 _BUILT_IN = Path(__file__).with_name("formats")
-
-
-class FormatError(UserError):
-    """A format that cannot be found, or whose file has a mistake."""
 
 
 def _as_list(value: object) -> object:
@@ -177,7 +173,7 @@ def load_format(name_or_path: str) -> Format:
         return _read(path)
     paths = _known_paths()
     if name_or_path not in paths:
-        raise FormatError(f"unknown format {name_or_path!r}: give a .toml file or one of {', '.join(paths)}")
+        raise UserError(f"unknown format {name_or_path!r}: give a .toml file or one of {', '.join(paths)}")
     return _read(paths[name_or_path], name_or_path)
 
 
@@ -191,18 +187,13 @@ def _known_paths() -> dict[str, Path]:
         try:
             paths[plugin.name] = Path(plugin.load())
         except (ImportError, AttributeError, TypeError) as error:
-            raise FormatError(
-                f"format plug-in {plugin.name}: {plugin.value} gives no path: {error}"
-            ) from error
+            raise UserError(f"format plug-in {plugin.name}: {plugin.value} gives no path: {error}") from error
     return paths
 
 
 def _read(path: Path, name: str = "") -> Format:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return Format.model_validate({"name": name or path.stem, **table})
-    except OSError as error:
-        raise FormatError(f"{path}: {error.strerror}") from error
+        return Format.model_validate({"name": name or path.stem, **read_toml(path)})
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and is the better of the two to name.
         mistake = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
@@ -210,6 +201,4 @@ def _read(path: Path, name: str = "") -> Format:
         keys = keys[:3] + keys[4:] if keys[2:3] == ("arguments",) else keys  # Less the reader's name.
         message = "unknown key" if mistake["type"] == "extra_forbidden" else mistake["msg"]
         where = ".".join(map(str, keys))
-        raise FormatError(f"{path}: {where}: {message.removeprefix('Value error, ')}") from error
-    except ValueError as error:
-        raise FormatError(f"{path}: {error}") from error
+        raise UserError(f"{path}: {where}: {message.removeprefix('Value error, ')}") from error

@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import tomllib
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.configs.files import read_text
+from mlx_fill.configs.files import read_toml
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -38,7 +37,7 @@ def gather(kind: type[S], args: argparse.Namespace) -> S:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     if "config" in args and (file := args.config or os.environ.get(_PREFIX + "CONFIG")):
-        for key, value in _read_toml(Path(file)).items():
+        for key, value in read_toml(Path(file)).items():
             name = key.replace("-", "_")
             values[name], origins[name] = value, f"{file}: {key}"
     for name in kind.model_fields:
@@ -55,13 +54,6 @@ def gather(kind: type[S], args: argparse.Namespace) -> S:
         mistake = error.errors()[0]
         message = "unknown setting" if mistake["type"] == "extra_forbidden" else mistake["msg"]
         raise UserError(f"{origins[str(mistake['loc'][0])]}: {message}") from None
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from None
 
 
 def _flag(name: str) -> str:

@@ -81,9 +81,8 @@ class Filler:
             elif isinstance(event, ArgumentsDelta):
                 self._call.append(event.text)
             elif isinstance(event, CallEnd) and event.complete and self._guesser and self._guesser.calls:
-                with suppress(
-                    ValueError, RecursionError
-                ):  # Python has limits on digits and depth; JSON has none.
+                # Python has limits on digits and depth; JSON has none.
+                with suppress(ValueError, RecursionError):
                     self._guesser.calls.learn(self._call[0], json.loads("".join(self._call[1:])))
 
 

@@ -1,16 +1,28 @@
 """A bounded map that several threads share."""
 
+import hashlib
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from pydantic_core import to_json
+
 V = TypeVar("V")
 
 
+def digest(*values: object) -> bytes:
+    """A key of fixed size for JSON values and dataclasses of them, however large."""
+    return hashlib.sha256(to_json(values)).digest()
+
+
 class Lru(Generic[V]):
-    def __init__(self, capacity: int, weigh: Callable[[V], int] = lambda _: 1) -> None:
+    def __init__(
+        self, capacity: int, weigh: Callable[[V], int] = lambda _: 1, most_items: int = sys.maxsize
+    ) -> None:
         self._room = capacity
+        self._most_items = most_items
         self._weigh = weigh
         self._items: OrderedDict[Hashable, V] = OrderedDict()
         self._lock = threading.Lock()
@@ -27,7 +39,7 @@ class Lru(Generic[V]):
                 self._room += self._weigh(self._items.pop(key))
             self._items[key] = value
             self._room -= self._weigh(value)
-            while self._room < 0:
+            while self._room < 0 or len(self._items) > self._most_items:
                 self._room += self._weigh(self._items.popitem(last=False)[1])
         return value
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from mlx_fill.parsers.literals import LiteralSyntax, python_to_json
 from mlx_fill.parsers.schema import Schema, type_of
@@ -77,15 +77,20 @@ class TextValue:
         return text if kind in allowed or (kind == "integer" and "number" in allowed) else None
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(text)
-    return number
+def strict_json(text: str) -> Any:
+    """Raises `ValueError`, also for the numbers that Python reads and no JSON can carry back."""
+    return json.loads(text, parse_float=_finite, parse_constant=_finite)
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number[:20]} is not a finite number")
+    return value
 
 
 def _json_type(text: str) -> str:
     """The type of a JSON text, or "" if it is none."""
     try:
-        return type_of(json.loads(text, parse_float=_finite, parse_constant=_finite))
+        return type_of(strict_json(text))
     except (ValueError, RecursionError):
         return ""

@@ -1,19 +1,14 @@
 """Joins the rooms: a conversation becomes a prompt, and the prompt one engine job for each choice."""
 
-import hashlib
-import json
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pydantic_core import to_json
-
 from mlx_fill.fill.filler import Fill, Level
 from mlx_fill.fill.guess import Context
 from mlx_fill.parsers import Parser
-from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.constraints import Constraints, callable_tools
+from mlx_fill.server.constraints import Constraints
 from mlx_fill.server.engine.job import Load, Sampling, Update
 from mlx_fill.server.engine.reply import Job
 from mlx_fill.server.engine.thread import Engine
@@ -53,27 +48,26 @@ class ModelBackend:
         return self.vocabulary.decode(ids)
 
     def render(self, conversation: Conversation) -> tuple[str, list[int]]:
-        prompt = self._builder.build(conversation, tools_key(conversation.tools))
+        prompt = self._builder.build(conversation)
         return prompt.text, prompt.ids
 
     def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Callable[[], None]:
         self._check_ids(list(conversation.sampling.logit_bias), "logit_bias")
         detection, chat = self._card.detection, conversation.text is None
-        tools = conversation.tools if conversation.tool_choice.mode != "none" else ()
+        tools = conversation.shown_tools
         if tools and not detection.reads_calls:
             raise RequestError(f"This model's tool calls cannot be read: {detection.reason}.", "tools")
-        key = tools_key(tools)
-        prompt = self._builder.build(conversation, key)
+        prompt = self._builder.build(conversation)
         oracle = partial(self._card.template.oracle, prompt.mode)
-        plan = self._fill.plan((json.dumps(prompt.mode), key), oracle, tools) if chat else None
-        context = _context(conversation)
+        plan = self._fill.plan(prompt.key, oracle, tools) if chat else None
+        context = _context(conversation) if self._fill.level == "all" else Context()
         room, limits = self.context_tokens - len(prompt.ids), conversation.limits
         limits = replace(limits, max_tokens=min(limits.max_tokens or room, room))
         constrain = self._constraints.prepare(conversation, prompt.tail)
         parsers = [
             Parser(
                 detection.format if chat else None,
-                callable_tools(conversation),
+                conversation.callable_tools,
                 prompt_tail=prompt.tail,
                 special=self._control,
                 stop=limits.stop,
@@ -124,13 +118,9 @@ class ModelBackend:
                 )
 
 
-def tools_key(tools: Sequence[Tool]) -> str:
-    return hashlib.sha256(to_json(tools)).hexdigest()
-
-
 def _context(conversation: Conversation) -> Context:
     messages = conversation.messages or (Message("user", conversation.text or ""),)
-    passages = [tool.description for tool in conversation.tools]
+    passages = [tool.description for tool in conversation.shown_tools]
     passages += [
         value for document in conversation.documents for value in document.values() if isinstance(value, str)
     ]

@@ -19,9 +19,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    os.environ.setdefault(
-        "TRANSFORMERS_VERBOSITY", "error"
-    )  # It warns that PyTorch, which is not needed, is absent.
+    # transformers warns that PyTorch, which is not needed, is absent.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     parser = argparse.ArgumentParser(
         prog="mlx-fill", description="An OpenAI-compatible MLX server for agents."

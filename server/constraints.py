@@ -1,14 +1,11 @@
 """From a conversation to the constraint on each of its replies. Compiled grammars are cached."""
 
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pydantic_core import to_json
-
-from mlx_fill.fill.lru import Lru
+from mlx_fill.fill.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.grammar.lark import ANY, Unenforceable
@@ -22,12 +19,6 @@ from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Requ
 
 _GRAMMARS = 64
 _THOUGHT = "Pondering"
-
-
-def callable_tools(conversation: Conversation) -> tuple[Tool, ...]:
-    choice = conversation.tool_choice
-    tools = conversation.tools if choice.mode != "none" else ()
-    return tuple(tool for tool in tools if not choice.names or tool.name in choice.names)
 
 
 class Constraints:
@@ -70,7 +61,7 @@ class Constraints:
         return constraint
 
     def _terms(self, conversation: Conversation, tail: str) -> Terms | None:
-        grammar, choice, tools = self._grammar, conversation.tool_choice, callable_tools(conversation)
+        grammar, choice, tools = self._grammar, conversation.tool_choice, conversation.callable_tools
         forced, budget = choice.mode == "required", conversation.thinking_budget
         answer = None if forced else conversation.answer
         eager = forced or answer is not None
@@ -130,7 +121,7 @@ class Constraints:
                 f"This cannot be enforced strictly: {failure}. Remove that, or set strict to false.", param
             ) from failure
 
-        return self._compiled.fetch(hashlib.sha256(to_json(source)).digest(), make)
+        return self._compiled.fetch(digest(source), make)
 
     def _without(self, regex: str) -> Matcher:
         return self._fixed(f"start: TEXT\nTEXT: /{ANY}/ & ~/{ANY}{regex}{ANY}/")

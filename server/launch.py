@@ -54,9 +54,8 @@ def _machines(settings: Settings) -> tuple[list[str], str]:
     if hosts.endswith(".json"):
         try:
             listed = json.loads(read_text(Path(hosts)))
-            return ["--hostfile", hosts], (listed["hosts"] if isinstance(listed, dict) else listed)[0]["ips"][
-                0
-            ]
+            first = (listed["hosts"] if isinstance(listed, dict) else listed)[0]
+            return ["--hostfile", hosts], first["ips"][0]
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"{hosts} is not an MLX hostfile whose first host has an IP: {error!r}") from None
     if settings.hosts_backend == "jaccl":

@@ -43,15 +43,12 @@ def _play(card: ModelCard, curve: str) -> Round:
         client = Client(Server("replay", url, card.name))
         for request, turn in transcript():
             request |= {"reasoning_effort": "medium"}
-            prompt = httpx.post(f"{url}/chat/completions/render", json=request, trust_env=False).json()[
-                "prompt"
-            ]
+            rendered = httpx.post(f"{url}/chat/completions/render", json=request, trust_env=False)
             replies.clear()
-            replies[prompt] = _spell(card, turn)
+            replies[rendered.json()["prompt"]] = _spell(card, turn)
             answers.append(client.ask(request))
-            if [call["function"]["name"] for call in answers[-1].calls] != [turn.get("tool")] * (
-                "tool" in turn
-            ):
+            called = [call["function"]["name"] for call in answers[-1].calls]
+            if called != ([turn["tool"]] if "tool" in turn else []):
                 raise UserError(f"The transcript does not replay under the template of {card.name}.")
     return Round(0, answers)
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import sys
 
+from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.backend import ModelBackend
 from mlx_fill.server.engine import loading
@@ -23,6 +24,8 @@ def default_model() -> str:
 
 
 def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
+    if settings.draft_model and settings.fill != "all":
+        raise UserError(f"--draft-model makes guesses, which --fill {settings.fill} switches off.")
     name, code = settings.model or default_model(), settings.trust_remote_code
     # The small files come first, so that a missing template shows before gigabytes are fetched.
     card = ModelCard.read(name, locate(name, weights=False, code=code), settings)

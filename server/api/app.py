@@ -22,7 +22,6 @@ from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.posts import Posts
 from mlx_fill.server.api.responses import history as responses
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.service import Service
 from mlx_fill.server.api.wire import json_response
 
@@ -53,7 +52,7 @@ def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
 
 def _add_model_routes(posts: Posts, backend: Backend) -> None:
     posts.dialect("/v1/chat/completions", ChatRequest, chat.exchange)
-    posts.dialect("/v1/responses", ResponsesRequest, partial(responses.exchange, store=Store()))
+    posts.dialect("/v1/responses", ResponsesRequest, partial(responses.exchange, store=responses.new_store()))
     posts.dialect("/v1/messages", MessagesRequest, messages.exchange)
     posts.dialect("/v1/completions", completions.CompletionRequest, completions.exchange)
     posts.plain(

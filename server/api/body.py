@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import re
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
+from mlx_fill.parsers.values import strict_json
 from mlx_fill.server.api.errors import ApiError
 from mlx_fill.server.api.limits import LIMITS, enforce
 
@@ -61,7 +61,7 @@ def parse_json(data: bytes) -> Any:
     brackets = _brackets(data)
     enforce("nesting", max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0))
     enforce("objects", brackets.count(b"{"))
-    value = json.loads(data.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+    value = strict_json(data.decode("utf-8-sig"))
     if SURROGATE_ESCAPE.search(data):
         # JavaScript clients cut text in the middle of a pair, and no tokenizer takes the half.
         mended, halves = SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
@@ -75,9 +75,3 @@ def _brackets(data: bytes) -> bytes:
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_BRACKETS)
     # Dropping adjacent quotes keeps every bracket on its side, and leaves few pieces to split.
     return b"".join(marks.replace(b'""', b"").split(b'"', most)[::2])[:most]
-
-
-def _finite(number: str) -> float:
-    if not math.isfinite(value := float(number)):
-        raise ValueError(f"{number[:20]} is not a finite number")
-    return value

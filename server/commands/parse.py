@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_text
 from mlx_fill.configs.format import Format, known_formats, load_format
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.detect import detect_format
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     format, prompt = (
         _detect(args.chat_template, bool(tools)) if args.chat_template else (load_format(args.format), "")
     )
-    text = _decode(sys.stdin.buffer.read(), "standard input")
+    text = _read_output()
     parser = Parser(format, tools, prompt_tail=_opened(prompt, format, text), in_reasoning=args.in_reasoning)
     size = args.chunk or len(text) or 1
     events = [
@@ -44,21 +45,18 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(_as_json(collect(events + parser.finish(args.truncated))), indent=2))
 
 
-def _decode(data: bytes, origin: object) -> str:
+def _read_output() -> str:
     try:
-        return data.decode("utf-8-sig")
+        return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UserError(f"{origin}: not UTF-8 text (byte {error.start})") from error
+        raise UserError(f"standard input: not UTF-8 text (byte {error.start})") from error
 
 
 def _detect(path: Path, needs_calls: bool) -> tuple[Format, str]:
     """The template's format, and a prompt from it."""
     from mlx_fill.server.prompt.template import ChatTemplate  # transformers takes a second to import.
 
-    try:
-        oracle = ChatTemplate(_decode(path.read_bytes(), path)).oracle()
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
+    oracle = ChatTemplate(read_text(path)).oracle()
     detection = detect_format(oracle, known_formats())
     if needs_calls and not detection.reads_calls:
         raise UserError(f"{path}: {detection.reason}")

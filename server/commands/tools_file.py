@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_text
 from mlx_fill.parsers.tools import Tool
 
 
@@ -22,11 +23,7 @@ class _Tool(BaseModel):
 
 def read_tools(path: Path) -> tuple[Tool, ...]:
     try:
-        tools = TypeAdapter(list[_Tool]).validate_json(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: not UTF-8 text") from error
+        tools = TypeAdapter(list[_Tool]).validate_json(read_text(path))
     except ValidationError as error:
         mistake = error.errors()[0]
         where = ".".join(map(str, mistake["loc"])) or "not a JSON list of OpenAI tools"

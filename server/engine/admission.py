@@ -10,9 +10,8 @@ from mlx_fill.server.engine.model import Model
 from mlx_fill.server.engine.prefixes import Entry, PrefixCache, best_match, shared_length
 from mlx_fill.server.engine.sequence import Sequence
 
-_HEADROOM_TOKENS = (
-    512  # Reserved ahead of each reply. Reserving its whole limit would leave room for no other.
-)
+# Reserved ahead of each reply. Reserving its whole limit would leave room for no other.
+_HEADROOM_TOKENS = 512
 _WORTH_WAITING = 32  # Tokens that another sequence is about to compute.
 
 

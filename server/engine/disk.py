@@ -123,9 +123,8 @@ class DiskCache:
             self._discard(part, error)
             return
         for old_path, old in list(self._stored.items()):
-            if stored.reach(old.tokens) >= old.history > 0 or shared_length(old.tokens, stored.tokens) == len(
-                old.tokens
-            ):
+            contained = shared_length(old.tokens, stored.tokens) == len(old.tokens)
+            if contained or stored.reach(old.tokens) >= old.history > 0:
                 self._discard(old_path)
         self._stored[path] = stored
         self._evict(0)

@@ -123,6 +123,8 @@ class Engine:
         if settings.fill == "all" and model.undoes:
             draft_bytes = 0 if weights.draft is None else int(budget * _DRAFT_SHARE)
             guessing, budget = self._build_guessing(weights.draft, draft_bytes), budget - draft_bytes
+        elif weights.draft is not None:
+            raise UserError("--draft-model is of no use: this architecture cannot undo wrong guesses.")
         self.capacity_tokens = model.tokens_within(budget)  # The longest sequence that fits.
         if self.capacity_tokens < 2:
             raise UserError("No memory is left for a prompt: use a smaller model, or set --memory-gb.")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlx_fill.fill.lru import Lru
+from mlx_fill.fill.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.engine.job import Mark
@@ -29,6 +29,7 @@ class Prompt:
     tail: str  # The text from the start of the assistant's turn.
     marks: Mapping[int, Mark]
     mode: Json  # The template options in force.
+    key: bytes  # Equal for equal modes and tools.
 
 
 class PromptBuilder:
@@ -40,25 +41,22 @@ class PromptBuilder:
         self._tails: Lru[str] = Lru(64)
         self._openings: Lru[int] = Lru(64)
 
-    def build(self, conversation: Conversation, tools_key: str) -> Prompt:
-        """`tools_key` is equal for equal tools. Raises `RequestError`."""
+    def build(self, conversation: Conversation) -> Prompt:
+        """Raises `RequestError`."""
         if conversation.text is not None:
             ids = self._encode(conversation.text, "prompt").ids
-            return Prompt(conversation.text, ids, "", {len(ids) - 1: Mark.TURN}, {})
+            return Prompt(conversation.text, ids, "", {len(ids) - 1: Mark.TURN}, {}, b"")
 
         defuse = self.encoder.defuse
         mode = self._mode(conversation)
         options = mode | self._documents(conversation)
         messages = [self._defuse_message(message) for message in _with_answer_schema(conversation)]
-        tools = [
-            Tool(defuse(t.name), defuse(t.description), defuse(t.parameters)) for t in conversation.tools
-        ]
-        if conversation.tool_choice.mode == "none":
-            tools, tools_key = [], ""
+        shown = conversation.shown_tools
+        tools = [Tool(defuse(tool.name), defuse(tool.description), defuse(tool.parameters)) for tool in shown]
         continues = conversation.continue_final and bool(messages[-1].content or messages[-1].reasoning)
         if conversation.continue_final and not continues:
             messages = messages[:-1] or [Message("user")]
-        key = (json.dumps(mode), tools_key)
+        key = digest(mode, shown)
         if continues:
             text = self._render_unfinished(messages, tools, options)
             tail = self._after(text, messages[:-1] or [Message("user")], tools, options)
@@ -80,7 +78,8 @@ class PromptBuilder:
             encoded.span_start(opening): Mark.OPENING,
             turn: Mark.QUESTION if messages[-1].role == "user" else Mark.TURN,
         }
-        return Prompt(self.encoder.readable(text), encoded.ids, self.encoder.readable(tail), marks, mode)
+        readable = self.encoder.readable
+        return Prompt(readable(text), encoded.ids, readable(tail), marks, mode, key)
 
     def _mode(self, conversation: Conversation) -> Json:
         if reserved := _RESERVED_OPTIONS & conversation.template_options.keys():

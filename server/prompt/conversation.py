@@ -58,6 +58,16 @@ class Conversation:
     sampling: Sampling = field(default_factory=Sampling)
     limits: Limits = field(default_factory=Limits)
 
+    @property
+    def shown_tools(self) -> tuple[Tool, ...]:
+        """Those in the prompt. A choice among them leaves it as it is, and so cached."""
+        return () if self.tool_choice.mode == "none" else self.tools
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        names = set(self.tool_choice.names)
+        return tuple(tool for tool in self.shown_tools if not names or tool.name in names)
+
 
 def extend_system(messages: Sequence[Message], text: str) -> list[Message]:
     """Add a paragraph to the system message, where it stays put from turn to turn."""

@@ -95,9 +95,8 @@ class Encoder:
         encode = self._vocabulary.encode
         if len(span) > max(_COUNTING_CHARS, 5 * (limit - used)):
             for start in range(0, len(span), _COUNTING_CHARS):
-                used += (
-                    len(encode(self.readable(span[start : start + _COUNTING_CHARS]))) - 8
-                )  # Cuts add a few.
+                piece = self.readable(span[start : start + _COUNTING_CHARS])
+                used += len(encode(piece)) - 8  # Cuts add a few.
                 if used > limit:
                     raise TooLongError(used)
         first, *rest = span.split(self._wedge)

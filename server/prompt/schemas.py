@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
+from mlx_fill.parsers.schema import Schema, type_of
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.prompt.quirks import Json
 
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 class Detail(IntEnum):
@@ -66,17 +66,15 @@ def _infer(node: Any, root: Json) -> Any:
         seen.add(id(node))
         if node.get("type") not in (None, "null"):
             return node["type"]
-        values = [node["const"]] if "const" in node else node.get("enum")
-        if isinstance(values, list) and values:
-            return _JSON_TYPES.get(type(values[0]), "string")
+        listed = [node["const"]] if "const" in node else node.get("enum")
+        for value in listed if isinstance(listed, list) else ():
+            if value is not None:
+                return type_of(value)
         if "properties" in node or "items" in node:
             return "object" if "properties" in node else "array"
         pending += [
             branch for key in _UNIONS if isinstance(node.get(key), list) for branch in node[key][::-1]
         ]
         if isinstance(node.get("$ref"), str):
-            target: Any = root
-            for step in node["$ref"].split("/")[1:]:
-                target = target.get(step) if isinstance(target, Mapping) else None
-            pending.append(target)
+            pending.append(Schema.of(root).resolve(node["$ref"]))
     return None

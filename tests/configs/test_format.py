@@ -1,6 +1,7 @@
 import pytest
 
-from mlx_fill.configs.format import FormatError, known_formats, load_format
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.format import known_formats, load_format
 
 MINE = '[[calls]]\nopen = "<do {name}>"\nclose = "</do>"\narguments = { reader = "json" }\n'
 
@@ -28,15 +29,15 @@ def test_a_users_file_is_loaded_as_windows_saves_it(tmp_path):
 def test_a_mistake_gets_one_line_that_names_the_key(tmp_path, text, complaint):
     path = tmp_path / "mine.toml"
     path.write_text(text)
-    with pytest.raises(FormatError, match=complaint) as raised:
+    with pytest.raises(UserError, match=complaint) as raised:
         load_format(str(path))
     assert "\n" not in str(raised.value)
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(FormatError, match=r"unknown format 'hermit'.*hermes"):
+    with pytest.raises(UserError, match=r"unknown format 'hermit'.*hermes"):
         load_format("hermit")
-    with pytest.raises(FormatError, match="No such file"):
+    with pytest.raises(UserError, match="No such file"):
         load_format("hermit.toml")
 
 
@@ -49,5 +50,5 @@ def test_a_package_adds_a_format_through_an_entry_point(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert load_format("mine") in known_formats()
     entry_points.write_text("[mlx_fill.formats]\nmine = tide_formats:MISSING\n")
-    with pytest.raises(FormatError, match="plug-in mine"):
+    with pytest.raises(UserError, match="plug-in mine"):
         known_formats()

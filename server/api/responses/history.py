@@ -2,16 +2,22 @@
 
 from pydantic import TypeAdapter
 
+from mlx_fill.fill.lru import Lru
 from mlx_fill.server.api.dialect import Exchange
 from mlx_fill.server.api.limits import LIMITS
 from mlx_fill.server.api.responses.reply import ResponsesWriter
 from mlx_fill.server.api.responses.request import InputItem, ResponsesRequest
-from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.responses.tools import offers
 from mlx_fill.server.api.wire import Json, dumps
 from mlx_fill.server.prompt.conversation import RequestError
 
 ITEMS = TypeAdapter(list[InputItem])
+
+Store = Lru[tuple[bytes, bytes]]  # A response's input and output by its id, as JSON, whose size is exact.
+
+
+def new_store(most_entries: int = LIMITS.stored_responses, most_bytes: int = LIMITS.stored_bytes) -> Store:
+    return Lru(most_bytes, lambda parts: sum(map(len, parts)), most_entries)
 
 
 def exchange(request: ResponsesRequest, model: str, store: Store) -> Exchange:
@@ -25,7 +31,7 @@ def exchange(request: ResponsesRequest, model: str, store: Store) -> Exchange:
 
     def keep(response_id: str, output: list[Json]) -> None:
         if history:
-            store.put(response_id, history, dumps(output).encode())
+            store.put(response_id, (history, dumps(output).encode()))
 
     return Exchange(conversation, ResponsesWriter(request, model, offered, keep), request.stream)
 

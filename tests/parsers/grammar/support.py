@@ -16,7 +16,7 @@ from mlx_fill.parsers.detect import detect_format
 from mlx_fill.parsers.events import CallEnd, Section
 from mlx_fill.parsers.message import collect
 from mlx_fill.parsers.syntax import strings_of
-from mlx_fill.server.constraints import Constraints, callable_tools
+from mlx_fill.server.constraints import Constraints
 from mlx_fill.server.prompt.conversation import Conversation, Message
 from mlx_fill.server.prompt.template import ChatTemplate
 from tests.parsers.support import FORMATS, TEMPLATES
@@ -86,7 +86,7 @@ def rig(name, control=True):
 class Run:
     def __init__(self, rig, conversation, tail):
         self.vocabulary = rig.vocabulary
-        self.parser = Parser(rig.format, callable_tools(conversation), prompt_tail=tail, special=rig.control)
+        self.parser = Parser(rig.format, conversation.callable_tools, prompt_tail=tail, special=rig.control)
         self.constraint = rig.constraints.prepare(conversation, tail)(self.parser.position)
         self.written, self.events, self.ended, self.bound = [], [], False, False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -21,7 +21,6 @@ from mlx_fill.server.api.messages import reply as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.responses import history as responses
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.engine.job import Finish, Tally, Update
 from tests.server.api.support import (
     CHAT,
@@ -154,7 +153,7 @@ def test_client_that_never_reads_is_cut_off():
         (
             RESPONSES,
             ResponsesRequest,
-            partial(responses.exchange, store=Store()),
+            partial(responses.exchange, store=responses.new_store()),
             '"completed"',
             "response.incomplete",
         ),

@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 from openai.types.responses import Response
 
-from mlx_fill.server.api.responses.store import Store
+from mlx_fill.server.api.responses.history import new_store
 from tests.server.api.support import (
     CHAT,
     RESPONSES,
@@ -104,12 +104,12 @@ def test_response_that_was_not_stored_cannot_be_continued(http):
     assert (error["param"], error["code"]) == ("previous_response_id", "previous_response_not_found")
 
 
-@pytest.mark.parametrize("store", [Store(most_entries=2), Store(most_bytes=8)])
+@pytest.mark.parametrize("store", [new_store(most_entries=2), new_store(most_bytes=8)])
 def test_store_drops_the_least_recently_used(store):
-    store.put("a", b"1234")
-    store.put("b", b"12", b"34")
+    store.put("a", (b"1234",))
+    store.put("b", (b"12", b"34"))
     store.get("a")
-    store.put("c", b"1")
+    store.put("c", (b"1",))
     assert [store.get(key) for key in "abc"] == [(b"1234",), None, (b"1",)]
 
 

@@ -61,6 +61,7 @@ def test_each_mistake_gets_one_clear_line(tmp_path):
     assert "No such file" in failure(tmp_path, "--chat-template", tmp_path / "missing.jinja")
     save_tiny(tmp_path)
     assert "unknown format" in failure(tmp_path, "--format", "sonnet")
+    assert "--fill strict" in failure(tmp_path, "--fill", "strict", "--draft-model", tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in failure(tmp_path, "--port", taken.getsockname()[1])
     (tmp_path / "model.safetensors").write_bytes(b"cut short")

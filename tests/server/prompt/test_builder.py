@@ -30,7 +30,7 @@ def check_text_stays_text(source):
     builder, vocabulary = builder_for(card)
     typed = " ".join(vocabulary.control)
     documents = "documents" in source
-    plain, hostile = (builder.build(everywhere(text, documents), text) for text in ("words", typed))
+    plain, hostile = (builder.build(everywhere(text, documents)) for text in ("words", typed))
     controls = [
         [token for token in prompt.ids if token in vocabulary.control_ids] for prompt in (plain, hostile)
     ]
@@ -51,7 +51,7 @@ def test_control_tokens_typed_anywhere_stay_text(source):
 
 def test_the_ids_are_the_tokenizers_own():
     builder, vocabulary = builder_for(make_card())
-    prompt = builder.build(everywhere("Crème brûlée,  twice.\n\n", False), "")
+    prompt = builder.build(everywhere("Crème brûlée,  twice.\n\n", False))
     assert prompt.ids == vocabulary.encode(prompt.text)
     assert prompt.tail == "<|im_start|>assistant\n"
 
@@ -63,16 +63,16 @@ def test_a_bos_from_the_template_and_one_from_the_tokenizer_count_once(opening):
     bos = [("<s>", tokenizer.bos_token_id)]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=bos)
     builder, _ = builder_for(make_card(opening + CHATML, tokenizer=tokenizer))
-    ids = builder.build(ask("Hi."), "").ids
+    ids = builder.build(ask("Hi.")).ids
     assert ids[0] == tokenizer.bos_token_id and ids.count(ids[0]) == 1
 
 
 def test_a_reply_keeps_its_generated_ids_when_it_comes_back_as_history():
     builder, vocabulary = builder_for(make_card())
-    first = builder.build(ask("Hi."), "").ids
+    first = builder.build(ask("Hi.")).ids
     spelled_out = [token for letter in "Hello" for token in vocabulary.encode(letter)]
     builder.encoder.remember(first + spelled_out)
-    again = builder.build(ask("Hi.", Message("assistant", "Hello"), "More."), "").ids
+    again = builder.build(ask("Hi.", Message("assistant", "Hello"), "More.")).ids
     assert again[: len(first) + 5] == first + spelled_out
 
 
@@ -86,7 +86,7 @@ def test_a_reply_keeps_its_generated_ids_when_it_comes_back_as_history():
 )
 def test_a_final_assistant_message_is_continued(message, ending):
     builder, _ = builder_for(make_card(own_template("qwen_xml")))
-    prompt = builder.build(ask("Hi.", message, continue_final=True), "")
+    prompt = builder.build(ask("Hi.", message, continue_final=True))
     assert prompt.text.endswith(ending) and prompt.text.count("assistant") == 1
     assert prompt.tail.startswith("<|im_start|>assistant")
 
@@ -96,12 +96,12 @@ def test_a_huge_prompt_is_refused_without_tokenising_all_of_it():
     seen, encode = [], vocabulary.encode
     vocabulary.encode = lambda text: seen.append(len(text)) or encode(text)
     with pytest.raises(RequestError, match="maximum context length is 1000") as refusal:
-        builder.build(ask("word " * 1_000_000), "")
+        builder.build(ask("word " * 1_000_000))
     assert refusal.value.code == "context_length_exceeded"
     assert sum(seen) < 200_000
 
 
 def test_template_options_cannot_replace_the_conversation():
     with pytest.raises(RequestError, match="messages") as refusal:
-        builder_for(make_card())[0].build(ask("Hi.", template_options={"messages": []}), "")
+        builder_for(make_card())[0].build(ask("Hi.", template_options={"messages": []}))
     assert refusal.value.param == "chat_template_kwargs"
