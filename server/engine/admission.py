@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from mlx_fill.server.engine.cache import held_bytes
+from mlx_fill.server.engine.cache import checkpoint_bytes
 from mlx_fill.server.engine.disk import DiskCache
 from mlx_fill.server.engine.job import Load, Mark
 from mlx_fill.server.engine.model import Model
@@ -94,7 +94,7 @@ class Admission:
         return self._model.cache_bytes(sequence.length + min(sequence.reply.room, _HEADROOM_TOKENS))
 
     def _reserved(self) -> int:
-        checkpoints = held_bytes([sequence.cache for sequence in self.running], live=False)
+        checkpoints = checkpoint_bytes(sequence.cache for sequence in self.running)
         return checkpoints + sum(map(self._needs, self.running))
 
 

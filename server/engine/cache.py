@@ -1,7 +1,7 @@
 """One sequence's cache, across all layers: undo, checkpoints and forks."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -112,10 +112,9 @@ def trims(leaf: Any) -> bool:
     return type(leaf) in (KVCache, QuantizedKVCache)
 
 
-def held_bytes(caches: Sequence[Cache], live: bool = True) -> int:
-    """Checkpoints, each counted once however many forks share it, and with `live` the caches themselves."""
-    points = {id(point): point for cache in caches for point in cache.checkpoints}
-    return sum(point.nbytes for point in points.values()) + sum(cache.nbytes for cache in caches if live)
+def checkpoint_bytes(caches: Iterable[Cache]) -> int:
+    """Each counts once, however many forks share it."""
+    return sum(point.nbytes for point in {point for cache in caches for point in cache.checkpoints})
 
 
 def _forget(*leaves: Any) -> None:

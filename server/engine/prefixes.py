@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from mlx_fill.server.engine.cache import Cache, held_bytes
+from mlx_fill.server.engine.cache import Cache, checkpoint_bytes
 
 _MOST_ENTRIES = 256  # Every lookup compares against all of them.
 
@@ -27,8 +27,8 @@ class Match:
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     size = min(len(first), len(second))
-    differs = first[:size] != second[:size]
-    return int(differs.argmax()) if differs.any() else size
+    at = int((first[:size] != second[:size]).argmax()) if size else 0
+    return at if size and first[at] != second[at] else size
 
 
 def best_match(entries: Iterable[Entry], tokens: np.ndarray) -> Match:
@@ -43,35 +43,40 @@ def best_match(entries: Iterable[Entry], tokens: np.ndarray) -> Match:
 
 class PrefixCache:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []  # Least recently used first.
+        # Each entry's size without checkpoints, least recently used first. Measuring walks every layer.
+        self._sizes: dict[Entry, int] = {}
         self.nbytes = 0
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._sizes)
 
     def take(self, match: Match) -> Cache | None:
         """A cache of the caller's own, at the match's reach."""
         entry = match.entry
         if entry is None:
             return None
-        if entry in self.entries:
-            self.entries.remove(entry)
+        if entry in self._sizes:
+            size = self._sizes.pop(entry)
             if match.reach < entry.history:
-                self.entries.append(entry)
+                self._sizes[entry] = size
             self._recount()
         return entry.cache.fork(match.reach)
 
     def add(self, entry: Entry) -> None:
         entry.cache.forget_pass()
         mx.async_eval(entry.cache.arrays())
-        kept = [old for old in self.entries if not _covers(entry, old)]
-        self.entries = [*kept, entry][-_MOST_ENTRIES:]
+        kept = [(old, size) for old, size in self._sizes.items() if not _covers(entry, old)]
+        self._sizes = dict([*kept, (entry, entry.cache.nbytes)][-_MOST_ENTRIES:])
         self._recount()
 
     def shrink(self, budget_bytes: int) -> None:
-        while self.entries and self.nbytes > budget_bytes:
-            self.entries.pop(0)
+        while self._sizes and self.nbytes > budget_bytes:
+            del self._sizes[next(iter(self._sizes))]
             self._recount()
 
     def _recount(self) -> None:
-        self.nbytes = held_bytes([entry.cache for entry in self.entries])
+        self.nbytes = sum(self._sizes.values()) + checkpoint_bytes(entry.cache for entry in self._sizes)
 
 
 def _covers(new: Entry, old: Entry) -> bool:
