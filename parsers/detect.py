@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from mlx_fill.configs.format import Calls, Format, Tags
 from mlx_fill.parsers.derive_calls import derive_calls
@@ -17,6 +18,12 @@ class Detection:
     reads_calls: bool
     derived: bool  # Whether the calls' markers were learned from the template.
     reason: str = ""  # Why calls cannot be read.
+
+    @classmethod
+    def given(cls, format: Format) -> Self:
+        """For a format that the user names."""
+        reason = "" if format.calls else f"the format {format.name!r} has no [[calls]] table"
+        return cls(format, not reason, False, reason)
 
 
 def detect_format(oracle: Oracle, formats: Sequence[Format]) -> Detection:

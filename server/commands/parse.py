@@ -11,7 +11,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_text
 from mlx_fill.configs.format import Format, known_formats, load_format
 from mlx_fill.parsers import Parser
-from mlx_fill.parsers.detect import detect_format
+from mlx_fill.parsers.detect import Detection, detect_format
 from mlx_fill.parsers.markers import opener
 from mlx_fill.parsers.message import Message, collect
 from mlx_fill.server.commands.tools_file import read_tools
@@ -33,9 +33,10 @@ def run(args: argparse.Namespace) -> None:
     if args.chunk is not None and args.chunk < 1:
         raise UserError("--chunk must be at least 1")
     tools = read_tools(args.tools) if args.tools else ()
-    format, prompt = (
-        _detect(args.chat_template, bool(tools)) if args.chat_template else (load_format(args.format), "")
-    )
+    detection, prompt = _detect(args.chat_template, args.format)
+    if tools and not detection.reads_calls:
+        raise UserError(f"Tool calls cannot be read: {detection.reason}.")
+    format = detection.format
     text = _read_output()
     parser = Parser(format, tools, prompt_tail=_opened(prompt, format, text), in_reasoning=args.in_reasoning)
     size = args.chunk or len(text) or 1
@@ -52,15 +53,14 @@ def _read_output() -> str:
         raise UserError(f"standard input: not UTF-8 text (byte {error.start})") from error
 
 
-def _detect(path: Path, needs_calls: bool) -> tuple[Format, str]:
-    """The template's format, and a prompt from it."""
+def _detect(template: Path | None, format_name: str) -> tuple[Detection, str]:
+    """The format, and a prompt if there is a template."""
+    if not template:
+        return Detection.given(load_format(format_name)), ""
     from mlx_fill.server.prompt.template import ChatTemplate  # transformers takes a second to import.
 
-    oracle = ChatTemplate(read_text(path)).oracle()
-    detection = detect_format(oracle, known_formats())
-    if needs_calls and not detection.reads_calls:
-        raise UserError(f"{path}: {detection.reason}")
-    return detection.format, oracle.prompt
+    oracle = ChatTemplate(read_text(template)).oracle()
+    return detect_format(oracle, known_formats()), oracle.prompt
 
 
 def _opened(prompt: str, format: Format, output: str) -> str:

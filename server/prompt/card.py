@@ -1,6 +1,5 @@
 """Everything about a model but its weights: where its files are, its tokenizer, template and defaults."""
 
-import json
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoTokenizer
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.configs.files import read_text
+from mlx_fill.configs.files import read_json, read_text
 from mlx_fill.configs.format import known_formats, load_format
 from mlx_fill.configs.settings import ModelSettings
 from mlx_fill.fill.probes import ANSWER
@@ -63,9 +62,9 @@ class ModelCard:
 
     @classmethod
     def read(cls, name: str, folder: Path, settings: ModelSettings) -> "ModelCard":
-        config, generation = _read_json(folder / "config.json"), None
+        config, generation = read_json(folder / "config.json"), None
         if (folder / "generation_config.json").is_file():
-            generation = _read_json(folder / "generation_config.json")
+            generation = read_json(folder / "generation_config.json")
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -91,7 +90,7 @@ class ModelCard:
         # A chosen format still learns the template's own spellings and end of turn, where it can.
         chosen = load_format(self.format_name)
         fitted = detect_format(oracle, [chosen])
-        return fitted if fitted.reads_calls and not fitted.derived else Detection(chosen, True, False, "")
+        return fitted if fitted.reads_calls and not fitted.derived else Detection.given(chosen)
 
     @property
     def context_tokens(self) -> int:
@@ -122,10 +121,3 @@ class ModelCard:
         if greedy and all(getattr(asked, name) is None for name in ("top_p", "top_k", "min_p", "seed")):
             defaults["temperature"] = 0.0
         return {name: value for name, value in defaults.items() if getattr(asked, name) is None}
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object: {error}") from None

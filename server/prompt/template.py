@@ -1,6 +1,7 @@
 """A model's jinja chat template, fed in the shapes that it accepts."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
@@ -17,11 +18,14 @@ from mlx_fill.server.prompt.quirks import Json, find_quirks
 from mlx_fill.server.prompt.thinking import find_thinking
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+_IN_JSON = re.compile(r'\s*\{\s*".*(?<=")chat_template"\s*:', re.DOTALL)
 _GREETING = Message("user", "Hello.")
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str] = _NOTHING) -> None:
+        if _IN_JSON.match(source):
+            raise UserError('This chat template is inside JSON: save the text of "chat_template" to a file.')
         self.source = source
         self._variables = {"bos_token": "", "eos_token": "", **special_tokens}
         greeting = [{"role": "user", "content": _GREETING.content}]
@@ -31,9 +35,11 @@ class ChatTemplate:
             self._no_tools = []
         self.quirks = find_quirks(self._attempt)
         try:
-            self.render([_GREETING])
+            rendered = self.render([_GREETING])
         except RequestError as error:
             raise UserError(str(error)) from error
+        if _GREETING.content not in rendered:
+            raise UserError("The chat template does not show the user's message. Is it a jinja template?")
         self.thinking = find_thinking(source, lambda options: self._attempt(greeting, None, options))
 
     def render(

@@ -86,3 +86,9 @@ def test_a_mistake_is_named(run, output, flags, tools, complaint):
 def test_the_command_imports_nothing_heavy():
     code = "import sys, mlx_fill.server.commands.parse; print({'transformers', 'mlx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_format_file_without_calls_is_named_when_there_are_tools(run, tmp_path):
+    (tmp_path / "empty.toml").touch()
+    with pytest.raises(UserError, match=r"'empty' has no \[\[calls"):
+        run("", "--format", str(tmp_path / "empty.toml"), tools=[{"function": {"name": "tide"}}])

@@ -1,4 +1,5 @@
 import copy
+import json
 import re
 
 import pytest
@@ -136,9 +137,18 @@ def test_thinking_and_its_effort_are_found_by_probing():
     assert ChatTemplate(CHATML).thinking.options("high") == {}
 
 
-def test_a_template_with_a_syntax_error_is_refused_at_once():
-    with pytest.raises(UserError, match="chat template"):
-        ChatTemplate("{% for %}")
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% for %}", "cannot render"),
+        (json.dumps({"chat_template": CHATML}), "inside JSON"),
+        (json.dumps({"bos_token": "<s>", "chat_template": CHATML}, indent=2), "inside JSON"),
+        ("{% set _ = messages %}<html>Not found</html>", "does not show the user's message"),
+    ],
+)
+def test_a_file_that_is_no_working_template_is_refused_at_once(source, cause):
+    with pytest.raises(UserError, match=cause):
+        ChatTemplate(source)
 
 
 def test_a_template_that_raises_on_a_request_fails_that_request():
