@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Self
 
+from mlx_fill.parsers.grammar.compiler import compiles
 from mlx_fill.parsers.grammar.lark import Unenforceable
 from mlx_fill.parsers.schema import Keys, Node, Schema, type_of
 
@@ -203,9 +204,9 @@ class Shapes:
         for kind in kinds:
             listed = tuple(value for value in values if type_of(value) == kind)
             if kind in ("object", "array"):
-                shapes += [Shape(kind, (_exactly(value),)) for value in listed]
-            elif listed:
-                shapes.append(Shape(kind, (), listed))
+                shapes += [Shape(kind, (_exactly(value), *parts)) for value in listed]
+            elif fitting := listed and _fitting(Shape(kind, parts, listed)):
+                shapes.append(Shape(kind, (), fitting))
         return shapes
 
     def _marks(self, node: object) -> list[_Marks]:
@@ -215,6 +216,16 @@ class Shapes:
             values = {key: _spelled(schema.member(key).values()) for key in keys.declared}
             marks.append(_Marks(shape.kind, _spelled(shape.listed), keys, values))
         return marks
+
+
+def _fitting(shape: Shape) -> tuple[Any, ...]:
+    """The listed values that the shape's other keywords allow, as far as llguidance knows those."""
+
+    def is_possible(*parts: Node) -> bool:
+        return compiles("%json " + json.dumps({"type": shape.kind, "allOf": parts}))
+
+    limits = [{word: value} for word, value in shape.keywords if is_possible({word: value})]
+    return tuple(value for value in shape.listed if not limits or is_possible({"const": value}, *limits))
 
 
 def _spelled(values: Iterable[object]) -> frozenset[str]:
