@@ -9,11 +9,24 @@ import psutil
 import pytest
 
 from tests.support.process import run, served
-from tests.support.tiny import save_tiny, tiny_card
+from tests.support.tiny import ARCHITECTURES, save_tiny, tiny_card
 
 HOSTS = ("--hosts", "127.0.0.1,127.0.0.1")
 NO_EOS = dict.fromkeys(tiny_card().vocabulary().eos, -100)
 EVEN = {"num_key_value_heads": 2, "linear_num_key_heads": 2}
+# mlx-lm has only a pipeline for this architecture.
+PIPELINED = ARCHITECTURES["qwen3_5"] | {
+    "num_hidden_layers": 4,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "decoder_sparse_step": 1,
+    "shared_expert_intermediate_size": 32,
+    "moe_intermediate_size": 32,
+    "mlp_only_layers": [],
+    "rope_theta": 10_000,
+    "partial_rotary_factor": 0.5,
+}
 
 
 def body(number, **fields):
@@ -49,9 +62,12 @@ def ranks(process):
     return sorted(found, key=lambda child: child.environ()["MLX_RANK"])
 
 
-@pytest.mark.parametrize(("architecture", "victim"), [("llama", 0), ("qwen3_5", 1)])
-def test_two_ranks_give_the_same_tokens_as_one_and_die_together(tmp_path, architecture, victim):
-    folder = save_tiny(tmp_path, architecture, **EVEN)
+@pytest.mark.parametrize(
+    ("architecture", "changes", "victim"),
+    [("llama", EVEN, 0), ("qwen3_5", EVEN, 1), ("qwen3_next", PIPELINED, 1)],
+)
+def test_two_ranks_give_the_same_tokens_as_one_and_die_together(tmp_path, architecture, changes, victim):
+    folder = save_tiny(tmp_path, architecture, **changes)
     with served(folder, "--fill", "off") as (_, url):
         expected = [reply["choices"][0] for reply in replies(url, ["x"] * 4)]
     with served(folder, "--cost-curve", "m4-pro", *HOSTS) as (process, url):
