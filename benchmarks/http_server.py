@@ -18,6 +18,7 @@ from mlx_fill.server.engine.job import Finish, Tally, Token, Update
 from mlx_fill.server.prompt.conversation import Conversation
 
 MEMORY_CAP_BYTES = 3 * 2**30
+DOCUMENTS = "{% for document in documents or [] %}{{ document.text }}{% endfor %}"
 FAULT = " explode"  # One token. The parser is made to raise when the model says it.
 
 
@@ -46,7 +47,7 @@ def _serve(pipe: Connection, paced: bool, settings: dict[str, Any]) -> None:
     import tests.conftest  # noqa: F401  It loads the BLAS, which must come before MLX.
     from mlx_fill.parsers import Parser
     from tests.server.api.support import obey
-    from tests.support.cards import make_card
+    from tests.support.cards import CHATML, make_card
     from tests.support.serving import http_server, scripted_server
 
     feed = Parser.feed
@@ -58,11 +59,8 @@ def _serve(pipe: Connection, paced: bool, settings: dict[str, Any]) -> None:
 
     Parser.feed = faulty_feed
     logging.disable(logging.ERROR)
-    with (
-        http_server(PacedBackend())
-        if paced
-        else scripted_server(obey, make_card(context=2**19), **settings) as served
-    ):
+    card = make_card(DOCUMENTS + CHATML, context=2**19)
+    with http_server(PacedBackend()) if paced else scripted_server(obey, card, **settings) as served:
         # MLX's pool of freed buffers would be half of this small process, and would hide a leak.
         import_module("mlx.core").set_cache_limit(0)
         pipe.send(served.url.removesuffix("/v1"))

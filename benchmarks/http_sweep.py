@@ -41,7 +41,8 @@ def at_most(path: str, tokens: int) -> dict:
 
 
 def large_inputs(path: str) -> dict[str, dict]:
-    tools = [json.loads(json.dumps(WEATHER[path]).replace("get_weather", f"tool_{i}")) for i in range(200)]
+    declared = json.dumps(WEATHER[path])
+    tools = [json.loads(declared.replace("get_weather", f"{path[4:8]}_{i}")) for i in range(200)]
     turns = [{"role": ("user", "assistant")[i % 2], "content": f"{path} {i}: {PROSE}"} for i in range(1001)]
     arguments = {"city": path + PROSE * (2**20 // len(PROSE))}
     function = {"name": "get_weather", "arguments": json.dumps(arguments)}
@@ -69,6 +70,12 @@ def sweep_endpoints(http: httpx.Client) -> None:
     rows += [(path, "a short reply", asking(path)) for path in DIALECTS]
     rows += [("/v1/completions", "a short reply", {"prompt": "Hello"})]
     rows += [(f"{path}/render", *row) for path in DIALECTS for row in large_inputs(path).items()]
+    # The scripted model would take minutes to read a megabyte.
+    rows += [
+        (path, size, large_inputs(path)[size])
+        for path in DIALECTS
+        for size in ("200 tools", "1,000 messages")
+    ]
     rows += [(f"{MESSAGES}/count_tokens", "1,000 messages", large_inputs(MESSAGES)["1,000 messages"])]
     rows += [
         ("/tokenize", "100 kB", {"prompt": PROSE * 1700}),
@@ -88,13 +95,32 @@ def sweep_endpoints(http: httpx.Client) -> None:
             )
 
 
+def definitions(count: int) -> dict:
+    chain = {str(n): {"properties": {"next": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": chain | {str(count): {}}}
+
+
+def sweep_schemas(http: httpx.Client) -> None:
+    """Each is nearly as large as a schema may be. The time includes the scripted model's prefill."""
+    print("\n| A tool's schema | Status | ms |\n|---|--:|--:|")
+    schemas = {
+        "8,000 keys": {"properties": {f"k{n}": {"type": "string"} for n in range(8000)}},
+        "20,000 listed values": {"properties": {"k": {"enum": [f"v{n}" for n in range(20_000)]}}},
+        "4,000 chained definitions": definitions(4000),
+    }
+    for name, schema in schemas.items():
+        tools = [{"function": {"name": "act", "parameters": schema}}]
+        status, ms = timed(http, CHAT, asking(CHAT, tools=tools))
+        print(f"| {name} | {status} | {ms:.0f} |")
+
+
 def sweep_limits(http: httpx.Client) -> bool:
     print("\n| Limit | At it: status | ms | Ten times over: status | ms |\n|---|--:|--:|--:|--:|")
     quick = True
     for limit, of_size in OF_SIZE.items():
-        at, over = (timed(http, f"{CHAT}/render", of_size(getattr(LIMITS, limit) * k)) for k in (1, 10))
+        at, over = (timed(http, CHAT, of_size(getattr(LIMITS, limit) * k)) for k in (1, 10))
         print(f"| `{limit}` | {at[0]} | {at[1]:.0f} | {over[0]} | {over[1]:.0f} |")
-        quick &= 400 <= over[0] < 500 and over[1] < 1000
+        quick &= at[0] == 200 and 400 <= over[0] < 500 and over[1] < 1000
     status, ms = timed(http, CHAT, history(CHAT, [{"role": "user", "content": PROSE * 250_000}]))
     print(f"| the context, by a 15 MB prompt | | | {status} | {ms:.0f} |")
     return quick and status == 400 and ms < 1000
@@ -133,10 +159,11 @@ def main() -> None:
         return
     with server_process() as (root, server), httpx.Client(base_url=root, timeout=30, trust_env=False) as http:
         sweep_endpoints(http)
+        sweep_schemas(http)
         quick = sweep_limits(http)
         print(f"\nResident memory at the end: {server.memory_info().rss / 2**20:.0f} MiB")
     sweep_tokens()
-    sys.exit(None if quick else "A refusal was slow or missing.")
+    sys.exit(None if quick else "A request within a limit was refused, or a refusal was slow or missing.")
 
 
 if __name__ == "__main__":
