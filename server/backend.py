@@ -14,9 +14,8 @@ from mlx_fill.server.engine.reply import Job
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.card import ModelCard
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
-
-_RECENT_MESSAGES = 32
+from mlx_fill.server.prompt.context import context_of
+from mlx_fill.server.prompt.conversation import Conversation, RequestError
 
 
 class ModelBackend:
@@ -60,7 +59,7 @@ class ModelBackend:
         prompt = self._builder.build(conversation)
         oracle = partial(self._card.template.oracle, prompt.mode)
         plan = self._fill.plan(prompt.key, oracle, tools) if chat else None
-        context = _context(conversation) if self._fill.level == "all" else Context()
+        context = context_of(conversation) if self._fill.level == "all" else Context()
         room, limits = self.context_tokens - len(prompt.ids), conversation.limits
         limits = replace(limits, max_tokens=min(limits.max_tokens or room, room))
         constrain = self._constraints.prepare(conversation, prompt.tail)
@@ -116,22 +115,3 @@ class ModelBackend:
                 raise RequestError(
                     f"Token id {token} is outside this model's {self._engine.width} tokens.", param
                 )
-
-
-def _context(conversation: Conversation) -> Context:
-    messages = conversation.messages or (Message("user", conversation.text or ""),)
-    passages = [tool.description for tool in conversation.shown_tools]
-    passages += [
-        value for document in conversation.documents for value in document.values() if isinstance(value, str)
-    ]
-    for message in messages:
-        values = [value for call in message.calls for value in call.arguments.values()]
-        passages += [text for text in (message.content, *values) if isinstance(text, str)]
-    question = next((message.content for message in reversed(messages) if message.role == "user"), "")
-    calls = [call for message in messages[-_RECENT_MESSAGES:] for call in message.calls][::-1]
-    focus, last_tool = question, None
-    if messages[-1].role == "tool":
-        focus, last_tool = f"{question[:1000]}\n{messages[-1].content}", calls[0].name if calls else ""
-    return Context(
-        passages, focus, last_tool, [call.arguments for call in calls[:8]], conversation.prediction
-    )

@@ -14,8 +14,9 @@ from mlx_fill.server.background import serving
 from mlx_fill.server.bench import report
 from mlx_fill.server.bench.client import Client, Server
 from mlx_fill.server.bench.workloads import Round, transcript
+from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.scripted import ScriptedModel, by_prompt
-from mlx_fill.server.engine.thread import Engine, Weights
+from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.prompt.card import ModelCard, locate
 from mlx_fill.server.startup import default_model
 

@@ -8,9 +8,10 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.backend import ModelBackend
 from mlx_fill.server.engine import loading
+from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.model import Model
 from mlx_fill.server.engine.ranks import Leader
-from mlx_fill.server.engine.thread import Engine, Weights
+from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.prompt.card import ModelCard, locate
 
 logger = logging.getLogger(__name__)

@@ -22,32 +22,32 @@ class Scheduler:
         self, model: Model, admission: Admission, prefill_chunk: int, guessing: Guessing | None
     ) -> None:
         self._model = model
-        self.admission = admission
+        self._admission = admission
         self._prefill_chunk = prefill_chunk
         self._guessing = guessing
         self._steps = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self.admission.running or self.admission.waiting)
+        return bool(self._admission.running or self._admission.waiting)
 
     def add(self, sequence: Sequence) -> None:
         with sequence.contained():
             sequence.reply.begin()
             sequence.reply.send()
-            self.admission.waiting.append(sequence)
+            self._admission.waiting.append(sequence)
 
     def step(self) -> None:
         self._retire()
-        if self.admission.waiting:
-            self.admission.admit(self._has_time)
+        if self._admission.waiting:
+            self._admission.admit(self._has_time)
         if widths := self._share_out():
             self._pass(widths, self._guess(widths))
             self._tidy()
 
     def fail_step(self, message: str) -> None:
         """After an exception in `step`. With nothing running, it came from starting the next sequence."""
-        for sequence in self.admission.running or list(self.admission.waiting)[:1]:
+        for sequence in self._admission.running or list(self._admission.waiting)[:1]:
             sequence.fail(message)
         self._retire()
 
@@ -100,7 +100,7 @@ class Scheduler:
     def _share_out(self) -> Widths:
         """Known tokens to feed. Short runs always go; prompts share the budget, oldest first."""
         budget, widths = self._prefill_budget(), {}
-        for sequence in self.admission.running:
+        for sequence in self._admission.running:
             if sequence.draw:
                 widths[sequence] = 1
             elif sequence.backlog <= min(MAX_WIDTH, self._prefill_chunk):
@@ -111,17 +111,17 @@ class Scheduler:
         return widths
 
     def _has_time(self) -> bool:
-        return sum(sequence.backlog - 1 for sequence in self.admission.running) < self._prefill_budget()
+        return sum(sequence.backlog - 1 for sequence in self._admission.running) < self._prefill_budget()
 
     def _prefill_budget(self) -> int:
-        running = self.admission.running
+        running = self._admission.running
         if any(sequence.reply.written and sequence.backlog <= MAX_WIDTH for sequence in running):
             return min(self._prefill_chunk, _SHARED_CHUNK)
         longest = max((sequence.cache.length for sequence in running), default=0)
         return min(self._prefill_chunk, max(_SHARED_CHUNK, _ATTENTION_CELLS // (longest + 1)))
 
     def _retire(self) -> None:
-        for sequence in self.admission.retire():
+        for sequence in self._admission.retire():
             if self._guessing:
                 self._guessing.retire(sequence)
 
@@ -130,8 +130,8 @@ class Scheduler:
         self._steps += 1
         if self._steps % _TIDY_STEPS == 0:
             # State that no logit depends on would otherwise pile up as an unevaluated graph.
-            mx.async_eval([sequence.cache.arrays() for sequence in self.admission.running])
-            self.admission.make_room()
+            mx.async_eval([sequence.cache.arrays() for sequence in self._admission.running])
+            self._admission.make_room()
 
 
 def _send(sequences: Iterable[Sequence]) -> None:

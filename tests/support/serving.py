@@ -10,8 +10,9 @@ from mlx_fill.parsers.message import collect
 from mlx_fill.server.api.serving import Server
 from mlx_fill.server.backend import ModelBackend
 from mlx_fill.server.background import serving
+from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.scripted import ScriptedModel, by_prompt
-from mlx_fill.server.engine.thread import Engine, Weights
+from mlx_fill.server.engine.thread import Engine
 from tests.support.cards import make_card
 
 OPENER = "<|im_start|>assistant\n"
