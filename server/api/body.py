@@ -21,6 +21,8 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 async def read_body(request: Request) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise ApiError(415, f"Content-Encoding {encoding!r:.40} is not supported: send the body as it is.")
     data = bytearray()
     try:
         enforce("body_bytes", int(request.headers.get("content-length", 0)))

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 from dataclasses import asdict
@@ -62,6 +63,11 @@ def test_limit_admits_its_size_and_names_itself_beyond(http, limit):
     for size in (most + 1, most * 3):
         error = refusal(http, CHAT, OF_SIZE[limit](size), 413 if limit == "body_bytes" else 400)
         assert f"'{limit}' of {most}" in error["message"]
+
+
+def test_compressed_body_is_refused_by_name(http):
+    response = http.post(CHAT, content=gzip.compress(b"{}"), headers={"content-encoding": "gzip"})
+    assert (response.status_code, "'gzip'" in response.text) == (415, True)
 
 
 def test_body_without_a_length_is_held_to_the_limit(http):
