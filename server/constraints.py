@@ -18,6 +18,7 @@ from mlx_fill.server.prompt.card import ModelCard
 from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, RequestError
 
 _GRAMMARS = 64
+_GRAMMAR_CHARACTERS = 2_000_000  # Compiled, each takes about 100 bytes.
 _THOUGHT = "Pondering"
 
 
@@ -27,7 +28,7 @@ class Constraints:
         eos = [text for text, token in vocabulary.control.items() if token in vocabulary.eos]
         self._grammar = grammar = TurnGrammar(format, frozenset(vocabulary.control), eos)
         self._lexicon = Lexicon(vocabulary, grammar.spellings)
-        self._compiled: Lru[list[Matcher]] = Lru(_GRAMMARS)
+        self._compiled: Lru[list[Matcher]] = Lru(_GRAMMAR_CHARACTERS, _weight, _GRAMMARS)
         self._left_open = re.compile(grammar.left_open().encode())
         # Every format has reasoning markers, so only the template tells whether this model uses them.
         sample = template.oracle(template.thinking.on).reply(content="Yes.", reasoning=_THOUGHT) or ""
@@ -128,3 +129,8 @@ class Constraints:
 
     def _fixed(self, grammar: str) -> Matcher:
         return self._compiled.fetch(grammar, lambda: [self._lexicon.compile(grammar)])[0]
+
+
+def _weight(matchers: list[Matcher]) -> int:
+    """Even the largest grammar stays for the next turn, with room beside it."""
+    return min(sum(matcher.characters for matcher in matchers), _GRAMMAR_CHARACTERS // 2)

@@ -63,20 +63,22 @@ class Lexicon:
 
     def compile(self, grammar: str) -> "Matcher":
         """Releases the GIL while it works."""
-        return Matcher(self, new_matcher(self._tokenizer, grammar, self._limits))
+        return Matcher(self, new_matcher(self._tokenizer, grammar, self._limits), len(grammar))
 
 
 class Matcher:
     """A place in a grammar. A compiled grammar is shared, and is only ever asked for `after`."""
 
-    def __init__(self, lexicon: Lexicon, matcher: LLMatcher) -> None:
+    def __init__(self, lexicon: Lexicon, matcher: LLMatcher, characters: int) -> None:
+        self.characters = characters  # Of its grammar.
         self._lexicon = lexicon
         self._matcher = matcher
         self._check()
 
     def after(self, text: bytes) -> "Matcher | None":
         """A copy that has read the text, if the grammar has it."""
-        copy, tokens = Matcher(self._lexicon, self._matcher.deep_copy()), self._lexicon(text)
+        copy = Matcher(self._lexicon, self._matcher.deep_copy(), self.characters)
+        tokens = self._lexicon(text)
         return copy if copy._matcher.try_consume_tokens(tokens) == len(tokens) else None
 
     @property

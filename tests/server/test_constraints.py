@@ -265,6 +265,21 @@ def test_a_grammar_is_compiled_once(monkeypatch):
     assert accepts(GOOD, tools=(Tool("tide", parameters=dict(PORT)), Tool("clock")))
 
 
+def test_large_grammars_push_each_other_out_of_the_cache(monkeypatch):
+    monkeypatch.setattr("mlx_fill.server.constraints._GRAMMAR_CHARACTERS", 1000)
+    fresh, compiled = rig.__wrapped__("hermes"), []
+    compile = fresh.constraints._lexicon.compile
+    monkeypatch.setattr(
+        fresh.constraints._lexicon, "compile", lambda text: compiled.append(text) or compile(text)
+    )
+    counts = []
+    for name in "abacb":
+        compiled.clear()
+        fresh.start(tools=(Tool(name, parameters=PORT),))
+        counts.append(bool(compiled))
+    assert counts == [True, True, False, True, True]
+
+
 def test_forced_text_that_the_vocabulary_cannot_spell_gives_no_token_outside_it():
     pieces = [b"a", b"b", b"<eos>"]
     encode = lambda text: [pieces.index(c.encode()) for c in text if c in "ab"]  # noqa: E731
