@@ -3,12 +3,13 @@
 import hashlib
 import time
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import psutil
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model, sharded_load
+from mlx_lm.utils import load_config, load_model, sharded_load
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
@@ -28,9 +29,7 @@ def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) ->
     """With `sharded`, only this rank's part of the weights."""
     try:
         if sharded:
-            # Without a tokenizer config, `sharded_load` would run the tokenizer's code unasked.
-            trust = {"trust_remote_code": trust_remote_code}
-            module, _, config = sharded_load(str(folder), return_config=True, tokenizer_config=trust, **trust)
+            module, config = _load_shard(folder, trust_remote_code)
         else:
             module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
@@ -48,6 +47,32 @@ def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) ->
         mx.eval(array)
     mx.clear_cache()
     return module
+
+
+def _load_shard(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """mlx-lm would cut through a head to split a layer evenly, so such a model must be a pipeline."""
+    group, config = mx.distributed.init(), load_config(folder)
+    uneven = [
+        f"{name} is {count}"
+        for name, count in (config | config.get("text_config", {})).items()
+        if name.endswith("_heads")
+        and isinstance(count, int)
+        and count % group.size()
+        and group.size() % count
+    ]
+    # Without a tokenizer config, `sharded_load` would run the tokenizer's code unasked.
+    trust = {"trust_remote_code": trust_remote_code}
+    try:
+        module, _, config = sharded_load(
+            str(folder), group if uneven else None, return_config=True, tokenizer_config=trust, **trust
+        )
+    except ValueError as error:
+        if not uneven:
+            raise
+        raise ValueError(
+            f"{uneven[0]}, which {group.size()} machines cannot split evenly. {error}"
+        ) from error
+    return module, config
 
 
 def claim_memory(settings: EngineSettings) -> int:

@@ -41,9 +41,8 @@ class Model:
             expected = self._plainly(_PROBE, probe)
             mx.eval(expected, probe.arrays())
         except Exception as error:
-            if kv_bits:
-                raise UserError(f"This model cannot run with --kv-bits ({error}).") from error
-            raise
+            how = "with --kv-bits" if kv_bits else "as it was loaded"
+            raise UserError(f"This model cannot run {how} ({type(error).__name__}: {error}).") from error
         self.width: int = expected.shape[-1]
         self._token_bytes, self._fixed_bytes = _footprint(probe)
         if cause := self._fault(self._after_undo, expected):

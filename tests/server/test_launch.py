@@ -9,24 +9,12 @@ import psutil
 import pytest
 
 from tests.support.process import run, served
-from tests.support.tiny import ARCHITECTURES, save_tiny, tiny_card
+from tests.support.tiny import save_tiny, tiny_card
 
 HOSTS = ("--hosts", "127.0.0.1,127.0.0.1")
 NO_EOS = dict.fromkeys(tiny_card().vocabulary().eos, -100)
 EVEN = {"num_key_value_heads": 2, "linear_num_key_heads": 2}
-# mlx-lm has only a pipeline for this architecture.
-PIPELINED = ARCHITECTURES["qwen3_5"] | {
-    "num_hidden_layers": 4,
-    "linear_conv_kernel_dim": 4,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "decoder_sparse_step": 1,
-    "shared_expert_intermediate_size": 32,
-    "moe_intermediate_size": 32,
-    "mlp_only_layers": [],
-    "rope_theta": 10_000,
-    "partial_rotary_factor": 0.5,
-}
+UNEVEN = {"num_hidden_layers": 4, "num_attention_heads": 3, "num_key_value_heads": 3}  # Needs a pipeline.
 
 
 def body(number, **fields):
@@ -64,7 +52,7 @@ def ranks(process):
 
 @pytest.mark.parametrize(
     ("architecture", "changes", "victim"),
-    [("llama", EVEN, 0), ("qwen3_5", EVEN, 1), ("qwen3_next", PIPELINED, 1)],
+    [("llama", EVEN, 0), ("qwen3_5", EVEN, 1), ("qwen3_5", UNEVEN, 1)],
 )
 def test_two_ranks_give_the_same_tokens_as_one_and_die_together(tmp_path, architecture, changes, victim):
     folder = save_tiny(tmp_path, architecture, **changes)
@@ -100,8 +88,15 @@ def test_a_signal_ends_every_rank_cleanly(tmp_path):
         assert not psutil.wait_procs(both, timeout=5)[1]
 
 
-def test_a_model_that_cannot_be_sharded_gets_a_clear_message(tmp_path):
-    result = run("serve", save_tiny(tmp_path, "lfm2"), "--port", "0", *HOSTS)
+@pytest.mark.parametrize(
+    ("architecture", "changes", "cause"),
+    [
+        ("lfm2", {}, "does not support any sharding"),
+        ("llama", UNEVEN, "num_attention_heads is 3"),
+    ],
+)
+def test_a_model_that_cannot_be_sharded_gets_a_clear_message(tmp_path, architecture, changes, cause):
+    result = run("serve", save_tiny(tmp_path, architecture, **changes), "--port", "0", *HOSTS)
     assert result.returncode == 1
-    assert "does not support any sharding" in result.stderr
+    assert cause in result.stderr
     assert "Traceback" not in result.stderr
