@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import signal
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,8 @@ def run(args: argparse.Namespace) -> None:
 def serve_here(settings: Settings, leader: "Leader | None" = None) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mlx_fill").setLevel(logging.INFO)
+    # No exception reaches a loading model, so until the server takes over, Ctrl-C simply ends the process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     from mlx_fill.server.api.serving import bind, serve
 
     with bind(settings) as sock:

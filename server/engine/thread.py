@@ -46,6 +46,8 @@ class Engine:
         ready: Future[Parts] = Future()
         self._thread = threading.Thread(target=self._main, args=(load, ready), name="engine", daemon=True)
         self._thread.start()
+        if ready.exception():
+            self._thread.join()  # Python aborts if it exits while another thread is inside MLX.
         parts = ready.result()
         self.width = parts.model.width  # The number of logits.
         self.capacity_tokens = parts.capacity_tokens

@@ -1,12 +1,14 @@
 import json
+import signal
 import socket
+import subprocess
 
 import openai
 import pytest
 
 from mlx_fill.server.cli import main
 from mlx_fill.server.startup import CPU_MODEL
-from tests.support.process import run, served
+from tests.support.process import COMMAND, run, served
 from tests.support.tiny import save_tiny
 
 WEATHER = {
@@ -66,6 +68,18 @@ def test_each_mistake_gets_one_clear_line(tmp_path):
         assert "in use" in failure(tmp_path, "--port", taken.getsockname()[1])
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     assert "Cannot load the model" in failure(tmp_path)
+
+
+def test_a_failure_on_the_engines_thread_exits_with_status_1(tmp_path):
+    result = run("serve", save_tiny(tmp_path), "--port", "0", "--cache-dir", tmp_path / "config.json")
+    assert (result.returncode, "as the cache folder" in result.stderr) == (1, True)
+
+
+def test_ctrl_c_while_the_model_loads_is_no_crash():
+    with subprocess.Popen([*COMMAND, "serve", "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "Loading" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(10) == -signal.SIGINT
 
 
 def test_a_models_own_code_is_not_run_unasked(tmp_path):
