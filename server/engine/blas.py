@@ -33,6 +33,6 @@ def _load_as(library: Path, soname: str) -> None:
     hashed = library.name.encode()
     image = library.read_bytes().replace(hashed, soname.encode().ljust(len(hashed), b"\0"))
     # The descriptor stays open: the loader knows libraries by path, and this one must stay unique.
-    descriptor = os.memfd_create(soname)
+    descriptor = ctypes.CDLL(None).memfd_create(soname.encode(), 0)  # `os` lacks it in portable builds.
     os.write(descriptor, image)
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
