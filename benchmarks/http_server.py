@@ -1,5 +1,6 @@
 """Servers for the HTTP benchmarks, each in its own process so that its memory and time can be read."""
 
+import ctypes
 import logging
 import multiprocessing
 import resource
@@ -18,6 +19,7 @@ from mlx_fill.server.engine.job import Finish, Tally, Token, Update
 from mlx_fill.server.prompt.conversation import Conversation
 
 MEMORY_CAP_BYTES = 3 * 2**30
+M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 DOCUMENTS = "{% for document in documents or [] %}{{ document.text }}{% endfor %}"
 FAULT = " explode"  # One token. The parser is made to raise when the model says it.
 
@@ -41,7 +43,14 @@ class PacedBackend:
         return lambda: None
 
 
-def _serve(pipe: Connection, paced: bool, settings: dict[str, Any]) -> None:
+def _keep_no_freed_memory() -> None:
+    """MLX's pool of freed buffers is half of this small process, and would hide a slow leak."""
+    import_module("mlx.core").set_cache_limit(0)
+    if psutil.LINUX:  # glibc would keep those buffers in its place.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
+
+
+def _serve(pipe: Connection, paced: bool, bare: bool, settings: dict[str, Any]) -> None:
     if psutil.LINUX:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
     import tests.conftest  # noqa: F401  It loads the BLAS, which must come before MLX.
@@ -61,18 +70,20 @@ def _serve(pipe: Connection, paced: bool, settings: dict[str, Any]) -> None:
     logging.disable(logging.ERROR)
     card = make_card(DOCUMENTS + CHATML, context=2**19)
     with http_server(PacedBackend()) if paced else scripted_server(obey, card, **settings) as served:
-        # MLX's pool of freed buffers would be half of this small process, and would hide a leak.
-        import_module("mlx.core").set_cache_limit(0)
+        if bare:
+            _keep_no_freed_memory()
         pipe.send(served.url.removesuffix("/v1"))
         pipe.recv()
 
 
 @contextmanager
-def server_process(paced: bool = False, **settings: Any) -> Iterator[tuple[str, psutil.Process]]:
+def server_process(
+    paced: bool = False, bare: bool = False, **settings: Any
+) -> Iterator[tuple[str, psutil.Process]]:
     """Gives the root URL and the process: the real engine on the scripted model, unless `paced`."""
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(
-        target=_serve, args=(theirs, paced, settings), daemon=True
+        target=_serve, args=(theirs, paced, bare, settings), daemon=True
     )
     child.start()
     theirs.close()

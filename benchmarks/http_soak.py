@@ -1,8 +1,9 @@
 """Mixed requests on loopback, 32 at once: every reply must be its own, and memory must stay flat.
 
-From the project's root: python -m benchmarks.http_soak [REQUESTS]
+From the project's root: python -m benchmarks.http_soak [REQUESTS] [--bare]
 """
 
+import argparse
 import json
 import random
 import sys
@@ -70,11 +71,15 @@ def attempt(http: httpx.Client, number: int) -> str:
 
 
 def main() -> None:
-    requests = int(sys.argv[1]) if sys.argv[1:] else 10_000
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("requests", nargs="?", type=int, default=10_000)
+    parser.add_argument("--bare", action="store_true", help="keep no freed memory, so that a slow leak shows")
+    args = parser.parse_args()
+    requests = args.requests
     outcomes: Counter[str] = Counter()
     resident = []
     with (
-        server_process(memory_gb=0.02) as (root, server),
+        server_process(bare=args.bare, memory_gb=0.02) as (root, server),
         httpx.Client(base_url=root, timeout=120, trust_env=False) as http,
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
