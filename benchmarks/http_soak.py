@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 
 import httpx
 
@@ -18,6 +19,7 @@ from tests.server.api.support import CHAT, DIALECTS, MESSAGES, WEATHER, asking, 
 
 AT_ONCE = 32
 KINDS = {"text": 45, "call": 25, "disconnect": 20, "fault": 5, "invalid": 5}
+READINGS = 20
 WARM_UP_SHARE = 0.4  # Long enough to fill the response store and the prefix cache.
 
 
@@ -75,7 +77,6 @@ def main() -> None:
     parser.add_argument("requests", nargs="?", type=int, default=10_000)
     parser.add_argument("--bare", action="store_true", help="keep no freed memory, so that a slow leak shows")
     args = parser.parse_args()
-    requests = args.requests
     outcomes: Counter[str] = Counter()
     resident = []
     with (
@@ -83,16 +84,15 @@ def main() -> None:
         httpx.Client(base_url=root, timeout=120, trust_env=False) as http,
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
-        for done, outcome in enumerate(pool.map(lambda number: attempt(http, number), range(requests)), 1):
-            outcomes[outcome] += 1
-            if done % max(1, requests // 20) == 0:
-                resident.append(server.memory_info().rss / 2**20)
 
         def idle() -> bool:
             status = http.get("/status").json()
             return not (status["live"] or status["load"]["running"] or status["load"]["waiting"])
 
-        eventually(idle)
+        for start, end in pairwise(args.requests * reading // READINGS for reading in range(READINGS + 1)):
+            outcomes.update(pool.map(lambda number: attempt(http, number), range(start, end)))
+            eventually(idle)  # Or the logits of a pass under way would count as growth.
+            resident.append(server.memory_info().rss / 2**20)
     warm = resident[int(len(resident) * WARM_UP_SHARE) - 1 :]
     growth = max(warm) / warm[0] - 1
     print(dict(outcomes), f"resident MiB: {[round(size) for size in resident]}", sep="\n")
