@@ -1,4 +1,4 @@
-"""Calls llguidance's compiler, in a way that no client's schema can crash or hang."""
+"""Calls llguidance's compiler, with guards against the schemas that crash or hang it."""
 
 import math
 import re

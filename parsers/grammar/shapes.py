@@ -224,7 +224,8 @@ def _fitting(shape: Shape) -> tuple[Any, ...]:
     def is_possible(*parts: Node) -> bool:
         return compiles("%json " + json.dumps({"type": shape.kind, "allOf": parts}))
 
-    limits = [{word: value} for word, value in shape.keywords if is_possible({word: value})]
+    # To most validators `format` is only a note, so it rules out no value that the schema itself lists.
+    limits = [{word: n} for word, n in shape.keywords if word != "format" and is_possible({word: n})]
     return tuple(value for value in shape.listed if not limits or is_possible({"const": value}, *limits))
 
 

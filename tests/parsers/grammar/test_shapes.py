@@ -33,7 +33,7 @@ def takes(name, schema, arguments, strict=False):
         ({"type": "int"}, [3], ["x"]),
         ({"enum": ["on", "off", 3]}, ["on", 3], ["of", 4]),
         ({"enum": [1, 2, 3, "a", "bc"], "minimum": 2, "maxLength": 1}, [2, 3, "a"], [1, "bc"]),
-        ({"enum": ["on", "off"], "format": "enum"}, ["on", "off"], ["of"]),
+        ({"enum": ["on", "off"], "format": "date"}, ["on", "off"], ["of"]),
         ({"anyOf": [{"enum": ["on"]}, {"type": "boolean"}]}, ["on", False], ["x"]),
         ({"type": "string", "pattern": "b/\\d"}, ["ab/1c"], ["b/"]),
         ({"type": "string", "maxLength": 3}, ["", "a\nb", '"&<', "🌊é"], ["four"]),
