@@ -105,7 +105,7 @@ def test_shutdown_lets_open_requests_finish(stalled):
     served, go = stalled(drain_seconds=30)
     with client_for(served) as http, open_stream(http, CHAT) as events:
         served.server.handle_exit(signal.SIGTERM, None)
-        eventually(lambda: not served.server.servers[0].is_serving())
+        eventually(lambda: served.server.started and not served.server.servers[0].is_serving())
         go.set()
         assert list(events)[-1]["choices"][0]["finish_reason"] == "stop"
 
@@ -126,7 +126,7 @@ def test_requests_that_outlast_the_drain_end_in_an_error(stalled, drain_seconds,
 def test_server_stops_when_the_engine_does(serve):
     served = serve("Hello.")
     served.backend.close()
-    eventually(lambda: not served.server.servers[0].is_serving())
+    eventually(lambda: served.server.started and not served.server.servers[0].is_serving())
 
 
 def test_client_that_never_reads_is_cut_off():
