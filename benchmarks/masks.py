@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.constraints import Constraints
-from mlx_fill.server.prompt.card import locate
 from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Message
+from mlx_fill.server.prompt.hub import locate
 from tests.parsers.support import written
 from tests.support.cards import SMALL_MODEL, make_card, own_template
 

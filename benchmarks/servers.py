@@ -26,7 +26,8 @@ def shared_weights(model: str | None) -> Iterator[Path]:
 
     from mlx_fill.configs.settings import Settings
     from mlx_fill.server.engine import loading
-    from mlx_fill.server.prompt.card import ModelCard, locate
+    from mlx_fill.server.prompt.card import ModelCard
+    from mlx_fill.server.prompt.hub import locate
     from mlx_fill.server.startup import default_model
 
     model = model or default_model()

@@ -20,7 +20,7 @@ def run(address: str) -> None:
     import mlx.core as mx
 
     from mlx_fill.server.engine import loading, ranks
-    from mlx_fill.server.prompt.card import locate
+    from mlx_fill.server.prompt.hub import locate
     from mlx_fill.server.startup import default_model
 
     if mx.distributed.init(strict=True, backend=settings.hosts_backend).rank() == 0:

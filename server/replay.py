@@ -17,7 +17,8 @@ from mlx_fill.server.bench.workloads import Round, transcript
 from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine
-from mlx_fill.server.prompt.card import ModelCard, locate
+from mlx_fill.server.prompt.card import ModelCard
+from mlx_fill.server.prompt.hub import locate
 from mlx_fill.server.startup import default_model
 
 

@@ -12,7 +12,8 @@ from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.model import Model
 from mlx_fill.server.engine.ranks import Leader
 from mlx_fill.server.engine.thread import Engine
-from mlx_fill.server.prompt.card import ModelCard, locate
+from mlx_fill.server.prompt.card import ModelCard
+from mlx_fill.server.prompt.hub import locate
 
 logger = logging.getLogger(__name__)
 

@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     if not settings.model:
         raise UserError("Name the model to inspect: a Hugging Face id or a folder.")
     tools = read_tools(args.tools) if args.tools else (_SAMPLE,)
-    from mlx_fill.server.prompt.card import ModelCard, locate
+    from mlx_fill.server.prompt.card import ModelCard
+    from mlx_fill.server.prompt.hub import locate
 
     folder = locate(settings.model, weights=False, code=settings.trust_remote_code)
     card = ModelCard.read(settings.model, folder, settings)

@@ -42,12 +42,22 @@ class AnswerSchema:
 
 
 @dataclass(frozen=True, slots=True)
+class AnswerGrammar:
+    """The answer must be text of this grammar. `param` is the request field that gave it."""
+
+    syntax: Literal["regex", "grammar", "choice"]  # A grammar is in GBNF or llguidance's Lark.
+    texts: tuple[str, ...]  # One, unless they are the choices.
+    param: str
+
+
+@dataclass(frozen=True, slots=True)
 class Conversation:
     messages: tuple[Message, ...] = ()
     text: str | None = None  # A finished prompt, in place of messages: no template, no parser.
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     answer: AnswerSchema | None = None
+    grammar: AnswerGrammar | None = None  # In place of `answer`.
     documents: tuple[Mapping[str, Any], ...] = ()
     effort: str | None = None  # "none" switches thinking off, and any other word switches it on.
     thinking_budget: int | None = None

@@ -9,7 +9,8 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from mlx_fill.server.prompt.card import ModelCard, locate
+from mlx_fill.server.prompt.card import ModelCard
+from mlx_fill.server.prompt.hub import locate
 from mlx_fill.server.prompt.template import ChatTemplate
 
 TESTS = Path(__file__).parents[1]
