@@ -9,7 +9,7 @@ from mlx_fill.fill.filler import Fill, Level
 from mlx_fill.fill.guess import Context
 from mlx_fill.parsers import Parser
 from mlx_fill.server.constraints import Constraints
-from mlx_fill.server.engine.job import Load, Sampling, Update
+from mlx_fill.server.engine.job import Load, Sampling, Started, Update
 from mlx_fill.server.engine.reply import Job
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
@@ -50,7 +50,7 @@ class ModelBackend:
         prompt = self._builder.build(conversation)
         return prompt.text, prompt.ids
 
-    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Callable[[], None]:
+    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Started:
         self._check_ids(list(conversation.sampling.logit_bias), "logit_bias")
         detection, chat = self._card.detection, conversation.text is None
         tools = conversation.shown_tools
@@ -61,7 +61,9 @@ class ModelBackend:
         plan = self._fill.plan(prompt.key, oracle, tools) if chat else None
         context = context_of(conversation) if self._fill.level == "all" else Context()
         room, limits = self.context_tokens - len(prompt.ids), conversation.limits
-        limits = replace(limits, max_tokens=min(limits.max_tokens or room, room))
+        limits = replace(
+            limits, max_tokens=room if limits.max_tokens is None else min(limits.max_tokens, room)
+        )
         constrain = self._constraints.prepare(conversation, prompt.tail)
         parsers = [
             Parser(
@@ -89,7 +91,7 @@ class ModelBackend:
             )
             for choice, parser in enumerate(parsers)
         ]
-        return self._engine.submit(jobs, self.vocabulary)
+        return Started(self._engine.submit(jobs, self.vocabulary), len(prompt.ids))
 
     def _sampling(self, conversation: Conversation, choice: int) -> Sampling:
         asked = conversation.sampling

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from mlx_fill.server.engine.job import Load, Update
+from mlx_fill.server.engine.job import Load, Started, Update
 from mlx_fill.server.prompt.conversation import Conversation
 
 
@@ -28,8 +28,8 @@ class Backend(Protocol):
     def render(self, conversation: Conversation) -> tuple[str, list[int]]:
         """The prompt exactly as the model would see it. Raises `RequestError`."""
 
-    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Callable[[], None]:
-        """Begin generating, and return the function that cancels it.
+    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Started:
+        """Begin generating.
 
         `deliver` is called on the engine's thread and must not block.
         Raises `RequestError` or `QueueFullError`, before anything is delivered.

@@ -43,7 +43,7 @@ class Service:
             exchange = prepare(validate(model, data))
             if not self.backend.healthy():
                 raise ApiError(503, "The engine has stopped.")
-            generation.attach(self.backend.start(exchange.conversation, generation.deliver))
+            generation.attach(self.backend.start(exchange.conversation, generation.deliver).cancel)
             return exchange
 
         def release() -> None:

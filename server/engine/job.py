@@ -1,6 +1,6 @@
 """The plain Python values that cross into and out of the engine's thread."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
@@ -26,7 +26,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # With 0 the prompt is read and cached, and nothing is written.
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
 
@@ -87,6 +87,14 @@ class Update:
     tokens: tuple[Token, ...] = ()
     finish: Finish | None = None
     error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """A request that the engine has taken."""
+
+    cancel: Callable[[], None]
+    prompt_tokens: int
 
 
 @dataclass(frozen=True, slots=True)

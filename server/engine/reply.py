@@ -69,7 +69,7 @@ class Reply:
         self.write_due()
 
     def propose(self, appetite: Appetite) -> Guess:
-        return self.job.filler.propose(self.position, appetite).cut(self.room - 1)
+        return self.job.filler.propose(self.position, appetite).cut(max(self.room - 1, 0))
 
     def allows(self, token: int) -> bool:
         return self.job.constraint is None or self.job.constraint.allows(token)
@@ -104,8 +104,12 @@ class Reply:
 
     def write_due(self) -> None:
         """Asserted tokens need no logits, unless their log probabilities are wanted."""
-        while self.due and self.job.sampling.top_logprobs is None:
+        while self.due and self.room and self.job.sampling.top_logprobs is None:
             self.write(Token(self.due[0], self._vocabulary.pieces[self.due[0]], "asserted"))
+
+    def end_unwritten(self) -> None:
+        """For a request that only wants its prompt cached."""
+        self._end("length")
 
     def send(self) -> None:
         if self._events or self._tokens or self.finish:

@@ -98,7 +98,7 @@ class Sequence:
         """Asserted tokens that wait for their log probabilities. They ride like a guess that is sure."""
         if not (self.reply.due and self.can_carry(width)):
             return Guess()
-        return Guess(list(self.reply.due)).cut(min(self.reply.room, MAX_WIDTH) - 1)
+        return Guess(list(self.reply.due)).cut(max(min(self.reply.room, MAX_WIDTH) - 1, 0))
 
     def fail(self, message: str) -> None:
         if not self.failed:
@@ -162,6 +162,9 @@ class Sequence:
         """Each position takes the token that it would have taken alone. Returns how many guesses held."""
         draw, self.draw = self.draw, None
         assert draw is not None
+        if not self.reply.room:
+            self.reply.end_unwritten()
+            return 0
         reply, guess, section = self.reply, draw.guess, self.reply.position.section
         start, sources = self.length, list(guess.sources)
         held = 0

@@ -73,7 +73,7 @@ class Generation:
 
     def __init__(self, backend, conversation):
         self._updates = queue.SimpleQueue()
-        self.cancel = backend.start(conversation, self._updates.put)
+        self.cancel = backend.start(conversation, self._updates.put).cancel
         self.tokens, self.events, self.finish, self.error = [], [], None, None
 
     def next(self):

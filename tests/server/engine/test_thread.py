@@ -75,3 +75,10 @@ def test_a_stream_keeps_flowing_while_a_long_prompt_is_prefilled():
 def test_characters_that_span_tokens_arrive_whole():
     with scripted_backend("Příliv 🌊 𠮷") as backend:
         assert generate(backend, ask("Go.")).message.content == "Příliv 🌊 𠮷"
+
+
+def test_a_limit_of_no_tokens_caches_the_prompt_and_writes_nothing():
+    with scripted_backend(STORY) as backend:
+        warming, after = generate(backend, ask(STORY, max_tokens=0)), generate(backend, ask(STORY))
+    assert (warming.ids, warming.finish.reason, warming.tally.completion_tokens) == ([], "length", 0)
+    assert after.tally.cached_tokens == after.tally.prompt_tokens - 1
