@@ -1,6 +1,8 @@
 """Guesses the rest of a tool call: whether one comes, its tool, its keys and the markup around its values."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from mlx_fill.fill.echo import escape
@@ -8,21 +10,19 @@ from mlx_fill.fill.guess import Context, Ended, Span
 from mlx_fill.fill.habits import Habits, stems
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.values import FOCUS_CHARS, Values
-from mlx_fill.parsers.events import Position, Section
-from mlx_fill.parsers.tools import Tool
+from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position, Section
 
 _MOST_KEYS = 8
 _SOURCE = "skeleton"
 
 
 class CallSource:
-    def __init__(
-        self, skeletons: Skeletons, habits: Habits, tools: Mapping[str, Tool], context: Context
-    ) -> None:
+    def __init__(self, skeletons: Skeletons, habits: Habits, context: Context) -> None:
         focus, last_tool = context.focus, context.last_tool
         self._skeletons = skeletons
         self._habits = habits
-        self._tools = tools
+        self._tools = habits.tools
+        self._call: list[str] = []  # The open call's name, then the pieces of its arguments.
         self._after_result = last_tool is not None
         self._cues = {f"after {last_tool}"} if last_tool else stems(focus[:400] + " " + focus[-200:])
         self._values = Values(habits, context)
@@ -50,7 +50,18 @@ class CallSource:
             return []
         return self._rest(position.tool, (*position.keys, position.key), "copied")
 
-    def learn(self, name: str, arguments: Mapping[str, object]) -> None:
+    def learn(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, CallStart):
+                self._call = [event.name]
+            elif isinstance(event, ArgumentsDelta):
+                self._call.append(event.text)
+            elif isinstance(event, CallEnd) and event.complete:
+                # Python has limits on digits and depth; JSON has none.
+                with suppress(ValueError, RecursionError):
+                    self._learn_call(self._call[0], json.loads("".join(self._call[1:])))
+
+    def _learn_call(self, name: str, arguments: Mapping[str, object]) -> None:
         self._habits.learn_tool(self._cues, name)
         self._habits.learn_keys(name, list(arguments)[:_MOST_KEYS])
         self._values.learn(name, dict(list(arguments.items())[:_MOST_KEYS]))

@@ -4,10 +4,11 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 
 from mlx_fill.fill.calls import CallSource
+from mlx_fill.fill.corpus import BREAK, Corpus
 from mlx_fill.fill.guess import Appetite, Ended, Guess, Source, Span
 from mlx_fill.fill.odds import Odds
 from mlx_fill.fill.vocabulary import Vocabulary
-from mlx_fill.parsers.events import Position
+from mlx_fill.parsers.events import Event, Position
 
 MAX_WIDTH = 64
 _DEPTHS = (1, 8, 12, 16, 24, 48, 96)  # Bytes; odds are kept for each range between these.
@@ -18,10 +19,16 @@ _CONTEXT_TOKENS = 2  # Written tokens that go through the tokenizer with a guess
 
 class Guesser:
     def __init__(
-        self, vocabulary: Vocabulary, odds: Odds, copiers: Sequence[Source], calls: CallSource | None
+        self,
+        vocabulary: Vocabulary,
+        odds: Odds,
+        copiers: Sequence[Source],
+        calls: CallSource | None,
+        history: Corpus,
     ) -> None:
         self._vocabulary = vocabulary
         self._odds = odds
+        self._history = history
         self._sources = [*copiers, calls] if calls else copiers
         self.calls = calls
         self.written = bytearray()
@@ -29,8 +36,10 @@ class Guesser:
         self._spans: list[Span] = []
         self._offset = 0  # Bytes of the spans that have come true.
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int, events: Sequence[Event]) -> None:
         """The last spans are scored whether or not they were verified, so learning costs no width."""
+        if self.calls:
+            self.calls.learn(events)
         piece = self._vocabulary.pieces[token]
         self.written += piece
         self._recent = [*self._recent, piece][-_CONTEXT_TOKENS:]
@@ -47,6 +56,11 @@ class Guesser:
             self._offset += len(piece)
             if not right:
                 self._spans = []
+
+    def finish(self, events: Sequence[Event]) -> None:
+        if self.calls:
+            self.calls.learn(events)
+        self._history.add(bytes(self.written) + BREAK)
 
     def propose(self, position: Position, ended: Ended | None, appetite: Appetite) -> Guess:
         if self.calls:

@@ -45,7 +45,7 @@ class Habits:
     """Starts from the schemas, and learns from every call that the model completes."""
 
     def __init__(self, tools: Mapping[str, Tool]) -> None:
-        self._tools = tools
+        self.tools = tools
         self._cues: defaultdict[str, Counter[str]] = defaultdict(Counter)  # Word or earlier tool -> tools.
         for tool in tools.values():
             for cue in stems(f"{tool.description} {' '.join(argument_keys(tool.parameters).declared)}"):
@@ -58,7 +58,7 @@ class Habits:
 
     def rank_tools(self, cues: set[str]) -> tuple[list[str], bool]:
         """The tools, likeliest first, and whether the first stands clear of the rest."""
-        scores = dict.fromkeys(self._tools, 0.0)
+        scores = dict.fromkeys(self.tools, 0.0)
         for cue in cues & self._cues.keys():
             counts = self._cues[cue]
             for name, count in counts.items():
@@ -68,7 +68,7 @@ class Habits:
 
     def rank_keys(self, name: str, written: Sequence[str]) -> tuple[list[str | None], bool]:
         """What may follow these keys, likeliest first (None closes), and whether that is from experience."""
-        keys = argument_keys(self._tools[name].parameters)
+        keys = argument_keys(self.tools[name].parameters)
         remaining = [key for key in keys.declared if key not in written]
         options = [
             *(k for k in remaining if k in keys.required),
