@@ -91,6 +91,8 @@ class Echo:
             after = _WORD.match(written, self._written - back, self._written + _WORD_BYTES)
             if not (before and after and self._depth >= _SURE):
                 break
+            if after.end() <= self._written and before.end() <= self._place:  # They differ past the word.
+                break
             known = self._renames.get(before[0]) == after[0]
             if after.end() == len(written) and not known:
                 return before.end(), "renamed"
