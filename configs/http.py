@@ -17,7 +17,11 @@ class HttpSettings(BaseModel):
     port: int = Field(8080, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
     api_key: SecretStr | None = Field(None, min_length=1, description="the key that every request must carry")
     allow_no_key: bool = Field(False, description="listen beyond loopback without an API key")
-    allowed_hosts: Names = Field((), description="more Host names to answer, comma-separated; * allows any")
-    allowed_origins: Names = Field((), description="web origins that may call, comma-separated; * allows any")
+    allowed_hosts: Names = Field(
+        (), description="more Host names to answer, comma-separated; * is a wildcard"
+    )
+    allowed_origins: Names = Field(
+        (), description="more origins that may call, comma-separated; * is a wildcard: https://*.example.com"
+    )
     heartbeat_seconds: float = Field(5, gt=0, description="the longest silence in a stream")
     drain_seconds: float = Field(10, ge=0, description="how long open requests may run on after a signal")

@@ -8,7 +8,6 @@ from importlib.resources import files
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api import completions, tokens
@@ -16,7 +15,7 @@ from mlx_fill.server.api.backend import Backend
 from mlx_fill.server.api.chat import reply as chat
 from mlx_fill.server.api.chat.request import ChatRequest
 from mlx_fill.server.api.errors import ApiError
-from mlx_fill.server.api.guard import Guard, allowed_origins
+from mlx_fill.server.api.guard import add_guards
 from mlx_fill.server.api.messages import reply as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.posts import Posts
@@ -43,10 +42,7 @@ def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
     app.state.service = service = Service(backend, settings)
     _add_model_routes(Posts(app, service), backend)
     _add_status_routes(app, service)
-    app.add_middleware(Guard, settings=settings)
-    if origins := allowed_origins(settings):
-        # Outside the guard, because a browser's preflight request carries no key.
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    add_guards(app, settings)
     return app
 
 

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import re
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_fill.parsers.values import strict_json
 from mlx_fill.server.api.errors import ApiError
@@ -18,6 +20,7 @@ Model = TypeVar("Model", bound=BaseModel)
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 SURROGATE = re.compile("[\ud800-\udfff]")
+LINGER_SECONDS = 5  # A refused client that is silent for this long has stopped sending.
 
 
 async def read_body(request: Request) -> bytes:
@@ -39,6 +42,42 @@ async def read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise ApiError(400, "The connection closed before the body's end.") from None
     return bytes(data)
+
+
+class DiscardUnreadBody:
+    """Keeps a refused request's connection open until the rest of its body has arrived.
+
+    Closing a socket with unread data resets it. A client that sends everything before it reads, as urllib
+    does, would see a broken pipe and never the refusal.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deadline = asyncio.get_running_loop().time() + LIMITS.body_seconds
+        unread, refused = True, False
+
+        async def read() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def write(message: Message) -> None:
+            nonlocal refused
+            if message["type"] == "http.response.start":
+                refused = message["status"] >= 400
+            elif refused and unread and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        while unread:
+                            await asyncio.wait_for(read(), LINGER_SECONDS)
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self._app(scope, read, write)
 
 
 def validate(model: type[Model], data: bytes) -> Model:

@@ -1,90 +1,96 @@
-"""Who may talk to the server: the Host, the Origin and the API key."""
+"""What a request passes before its route: the checks of its Host, its Origin and its API key."""
 
 import base64
 import hmac
-import socket
+import logging
 from contextlib import suppress
 from hashlib import sha256
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import quote
 
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlx_fill.configs.http import HttpSettings
+from mlx_fill.server.api.body import DiscardUnreadBody
+from mlx_fill.server.api.callers import Callers, host_name
 from mlx_fill.server.api.errors import ApiError
 
+log = logging.getLogger(__name__)
 
-def _address(host: str) -> IPv4Address | IPv6Address | None:
-    with suppress(ValueError):
-        return ip_address(host)
-    return None
+LOGGED_REFUSALS = 100  # A web page can make up names without end.
 
 
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host == "localhost"
+def add_guards(app: Starlette, settings: HttpSettings) -> None:
+    """A request meets the last of these first."""
+    if settings.api_key:
+        app.add_middleware(KeyGuard, key=settings.api_key.get_secret_value())
+    # A browser's preflight request carries no key, and only origins that are allowed get this far.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origin_regex=".*",
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["*"],
+    )
+    app.add_middleware(CallerGuard, callers=Callers(settings))
+    app.add_middleware(DiscardUnreadBody)
 
 
-def _host_name(authority: str) -> str:
-    """`name`, `name:port` or `[address]:port`, without the port."""
-    if authority.startswith("["):
-        return authority[1:].partition("]")[0].lower()
-    return authority.partition(":")[0].lower()
-
-
-def allowed_origins(settings: HttpSettings) -> list[str]:
-    return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
-
-
-class Guard:
-    def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
+class CallerGuard:
+    def __init__(self, app: ASGIApp, callers: Callers) -> None:
         self._app = app
-        self._public = not is_loopback(settings.host)
-        self._hosts = {settings.host.lower(), *map(_host_name, settings.allowed_hosts)}
-        if self._public:
-            self._hosts.add(socket.gethostname().lower())
-        self._origins = allowed_origins(settings)
-        key = settings.api_key
-        self._key_digest = sha256(key.get_secret_value().encode()).digest() if key else None
+        self._callers = callers
+        self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._refusal(scope) if scope["type"] == "http" else None
+        error = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
         if error is None:
             await self._app(scope, receive, send)
             return
-        response = error.response(scope["path"])
-        if error.status == 401:
-            # A browser asks for a Basic password, and then sends it with the page's own requests.
-            scheme = "Basic" if scope["path"] == "/" else "Bearer"
-            response.headers["www-authenticate"] = f'{scheme} realm="mlx-fill"'
-        await response(scope, receive, send)
+        # A browser hides the reply from the page, so the log may be the only place where the user sees it.
+        if str(error) not in self._logged and len(self._logged) < LOGGED_REFUSALS:
+            self._logged.add(str(error))
+            log.warning("Refused a request. %s", error)
+        await error.response(scope["path"])(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> ApiError | None:
-        headers = Headers(scope=scope)
+    def _refusal(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
-        if not self._knows_host(_host_name(host)):
-            return ApiError(
-                403, "This Host is not allowed. Add it with --allowed-hosts.", code="foreign_host"
-            )
-        if origin is not None and not self._knows_origin(origin.lower(), host.lower()):
-            message = "This Origin is not allowed. Add it with --allowed-origins."
-            return ApiError(403, message, code="foreign_origin")
-        if scope["path"] != "/health" and not self._has_key(headers):
-            message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
-            return ApiError(401, message, code="invalid_api_key")
+        if not self._callers.knows_host(host):
+            advice = _advice("--allowed-hosts", host_name(host) or host)
+            return ApiError(403, f"This Host is not allowed. {advice}", code="foreign_host")
+        if origin is not None and not self._callers.knows_origin(origin, host):
+            advice = _advice("--allowed-origins", origin)
+            if origin == "null":
+                advice += " Any web page can send that origin, so set --api-key as well."
+            return ApiError(403, f"This Origin is not allowed. {advice}", code="foreign_origin")
         return None
 
-    def _knows_host(self, name: str) -> bool:
-        # DNS rebinding needs a name, so a server that listens beyond loopback answers any address.
-        by_address = self._public and _address(name) is not None
-        return by_address or is_loopback(name) or name in self._hosts or "*" in self._hosts
 
-    def _knows_origin(self, origin: str, host: str) -> bool:
-        return origin in (f"http://{host}", f"https://{host}", *self._origins) or "*" in self._origins
+def _advice(flag: str, value: str) -> str:
+    # The value is the caller's, and the user may paste it into a shell.
+    return f"Add {flag} {quote(value[:300], safe=':/[]')} to the server's command if you trust it."
+
+
+class KeyGuard:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key_digest = sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+            return
+        message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
+        response = ApiError(401, message, code="invalid_api_key").response(scope["path"])
+        # A browser asks for a Basic password, and then sends it with the page's own requests.
+        scheme = "Basic" if scope["path"] == "/" else "Bearer"
+        response.headers["www-authenticate"] = f'{scheme} realm="mlx-fill"'
+        await response(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
-        if self._key_digest is None:
-            return True
         offers = [headers.get("x-api-key", "").encode("latin-1")]
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":

@@ -12,7 +12,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.app import create_app
 from mlx_fill.server.api.backend import Backend
-from mlx_fill.server.api.guard import is_loopback
+from mlx_fill.server.api.callers import is_loopback
 from mlx_fill.server.api.reply import FAREWELL_SECONDS
 from mlx_fill.server.api.service import Service
 
