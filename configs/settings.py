@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mlx_fill.configs.http import HttpSettings
 
+HostsBackend = Literal["ring", "jaccl", "jaccl-ring"]
+
 
 class ModelSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -48,7 +50,9 @@ class ClusterSettings(BaseModel):
     hosts: str | None = Field(
         None, description="shard the model over these machines: H1,H2 or an MLX hostfile"
     )
-    hosts_backend: Literal["ring", "jaccl"] = Field("ring", description="how the machines exchange tensors")
+    hosts_backend: HostsBackend | None = Field(
+        None, description="how the machines exchange tensors (default: the hostfile's, or else ring)"
+    )
 
 
 class Settings(HttpSettings, ClusterSettings, EngineSettings, ModelSettings):

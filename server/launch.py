@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_text
-from mlx_fill.configs.settings import Settings
+from mlx_fill.configs.settings import HostsBackend, Settings
 
 STOP = "stop"
 _LAUNCHER = "from mlx._distributed_utils.launch import main; main()"  # What the `mlx.launch` script runs.
@@ -19,9 +21,7 @@ def launch(settings: Settings) -> None:
     """Returns after a signal. Raises `UserError` if the ranks end by themselves."""
     if settings.cache_dir:
         raise UserError("--cache-dir cannot be used with --hosts.")
-    hosts, leader = _machines(settings)
-    command = [sys.executable, "-c", _LAUNCHER, "--backend", settings.hosts_backend, *hosts]
-    command += ["--", sys.executable, "-m", "mlx_fill.server.rank", leader]
+    command = launcher_command(settings)
     # In a session of its own, Ctrl-C does not end the launcher before rank 0 has drained.
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as launcher:
         stopping = False
@@ -48,17 +48,45 @@ def launch(settings: Settings) -> None:
         raise UserError("A rank has stopped, and the others with it; the log above says why.")
 
 
-def _machines(settings: Settings) -> tuple[list[str], str]:
-    """The launcher's arguments, and the address of rank 0."""
-    hosts = settings.hosts or ""
-    if hosts.endswith(".json"):
-        try:
-            listed = json.loads(read_text(Path(hosts)))
-            first = (listed["hosts"] if isinstance(listed, dict) else listed)[0]
-            return ["--hostfile", hosts], first["ips"][0]
-        except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"{hosts} is not an MLX hostfile whose first host has an IP: {error!r}") from None
-    if settings.hosts_backend == "jaccl":
+@dataclass(frozen=True, slots=True)
+class _Machines:
+    arguments: list[str]  # The launcher's.
+    leader: str  # The address of rank 0.
+    backend: str
+
+
+def launcher_command(settings: Settings) -> list[str]:
+    hosts, backend = settings.hosts or "", settings.hosts_backend
+    machines = _from_hostfile(hosts, backend) if hosts.endswith(".json") else _from_names(hosts, backend)
+    launcher = [sys.executable, "-c", _LAUNCHER, "--backend", machines.backend, *machines.arguments]
+    # Only the launcher knows jaccl-ring. To a rank it is jaccl, with a variable that the launcher sets.
+    rank = [
+        sys.executable,
+        "-m",
+        "mlx_fill.server.rank",
+        machines.leader,
+        machines.backend.removesuffix("-ring"),
+    ]
+    return [*launcher, "--", *rank]
+
+
+def _from_hostfile(path: str, chosen: HostsBackend | None) -> _Machines:
+    try:
+        content = json.loads(read_text(Path(path)))
+        hostfile = content if isinstance(content, dict) else {"hosts": content}
+        leader = hostfile["hosts"][0]["ips"][0]
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{path} is not an MLX hostfile whose first host has an IP: {error!r}") from None
+    own = hostfile.get("backend")
+    # Machines that are cabled as a ring cannot run JACCL in any other way.
+    backend = own if (chosen, own) == ("jaccl", "jaccl-ring") else chosen or own or "ring"
+    if backend not in (known := get_args(HostsBackend)):
+        raise UserError(f"{path} has the backend {backend!r}. Choose with --hosts-backend {'|'.join(known)}.")
+    return _Machines(["--hostfile", path], leader, backend)
+
+
+def _from_names(hosts: str, chosen: HostsBackend | None) -> _Machines:
+    if chosen not in (None, "ring"):
         raise UserError("JACCL needs RDMA devices: give --hosts a hostfile from mlx.distributed_config.")
     names = [name.strip() for name in hosts.split(",") if name.strip()]
     if len(names) < 2:
@@ -67,4 +95,4 @@ def _machines(settings: Settings) -> tuple[list[str], str]:
         addresses = [socket.gethostbyname(name) for name in names]
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot resolve every name in --hosts {hosts}: {error}") from None
-    return ["--hosts", ",".join(addresses)], addresses[0]
+    return _Machines(["--hosts", ",".join(addresses)], addresses[0], "ring")

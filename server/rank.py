@@ -1,4 +1,4 @@
-"""What `mlx.launch` runs on each machine. Its argument is the address of rank 0."""
+"""What `mlx.launch` runs on each machine. Its arguments are the address of rank 0 and MLX's backend."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from mlx_fill.server.engine.blas import load_openblas
 from mlx_fill.server.launch import STOP
 
 
-def run(address: str) -> None:
+def run(address: str, backend: str) -> None:
     settings = Settings.model_validate(dict(map(json.loads, iter(lambda: sys.stdin.readline().strip(), ""))))
     load_openblas()
     import mlx.core as mx
@@ -23,7 +23,7 @@ def run(address: str) -> None:
     from mlx_fill.server.prompt.hub import locate
     from mlx_fill.server.startup import default_model
 
-    if mx.distributed.init(strict=True, backend=settings.hosts_backend).rank() == 0:
+    if mx.distributed.init(strict=True, backend=backend).rank() == 0:
         threading.Thread(target=_relay_stops, daemon=True).start()
         serve_here(settings, ranks.Leader(address))
         return
@@ -44,7 +44,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     status = 1
     try:
-        run(sys.argv[1])
+        run(sys.argv[1], sys.argv[2])
         status = 0
     except UserError as error:
         print(f"mlx-fill: {error}", file=sys.stderr)
