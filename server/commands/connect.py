@@ -1,91 +1,17 @@
 """`mlx-fill connect`: print the settings that point a client at the server. It edits no file."""
 
 import argparse
-import json
 import os
-import shlex
-from dataclasses import dataclass
+import sys
 from urllib.parse import urlsplit
 
+import httpx
+from pydantic import BaseModel, Field, ValidationError
+
 from mlx_fill.configs.errors import UserError
+from mlx_fill.server.commands.client_settings import CLIENTS, KEY_VARIABLE, Target
 
-KEY_VARIABLE = "MLX_FILL_API_KEY"
-NAME = "mlx-fill"  # Of the provider and of the model: the server answers to any model name.
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    root: str  # Without /v1.
-    context_tokens: int | None
-    keyed: bool
-
-    @property
-    def shell_key(self) -> str:
-        """The key is never printed. Clients insist on one even where the server wants none."""
-        return f'"${KEY_VARIABLE}"' if self.keyed else "none"
-
-
-def codex(target: Target) -> str:
-    lines = [
-        "# For ~/.codex/config.toml. The keys before the table go above any table already there.",
-        f'model = "{NAME}"',
-        f'model_provider = "{NAME}"',
-        'web_search = "disabled"',
-        *([f"model_context_window = {target.context_tokens}"] if target.context_tokens else []),
-        "",
-        f"[model_providers.{NAME}]",
-        f'name = "{NAME}"',
-        f"base_url = {json.dumps(f'{target.root}/v1', ensure_ascii=False)}",
-        'wire_api = "responses"',
-        *([f'env_key = "{KEY_VARIABLE}"'] if target.keyed else []),
-    ]
-    return "\n".join(lines)
-
-
-def opencode(target: Target) -> str:
-    options = {"baseURL": f"{target.root}/v1"} | (
-        {"apiKey": f"{{env:{KEY_VARIABLE}}}"} if target.keyed else {}
-    )
-    context = target.context_tokens
-    model = {"limit": {"context": context, "output": context // 4}} if context else {}
-    provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {NAME: model}}
-    config = json.dumps({"model": f"{NAME}/{NAME}", "provider": {NAME: provider}}, indent=2)
-    return f"// For opencode.json, in a project or in ~/.config/opencode.\n{config}"
-
-
-def claude_code(target: Target) -> str:
-    return _exports(
-        "claude",
-        ANTHROPIC_BASE_URL=shlex.quote(target.root),
-        ANTHROPIC_AUTH_TOKEN=target.shell_key,
-        ANTHROPIC_MODEL=NAME,
-        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
-        **({"CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_tokens)} if target.context_tokens else {}),
-    )
-
-
-def python(target: Target) -> str:
-    return _exports(
-        "a program on openai, anthropic, LangChain, pydantic-ai or openai-agents",
-        OPENAI_BASE_URL=shlex.quote(f"{target.root}/v1"),
-        OPENAI_API_KEY=target.shell_key,
-        ANTHROPIC_BASE_URL=shlex.quote(target.root),
-        ANTHROPIC_API_KEY=target.shell_key,
-        OPENAI_AGENTS_DISABLE_TRACING="1",  # Or openai-agents uploads each run to OpenAI.
-    )
-
-
-def _exports(program: str, **variables: str) -> str:
-    lines = (f"export {name}={value}" for name, value in variables.items())
-    return "\n".join([f"# For the shell that starts {program}.", *lines])
-
-
-CLIENTS = {
-    "codex": codex,
-    "opencode": opencode,
-    "claude-code": claude_code,
-    **dict.fromkeys(("python", "openai", "anthropic", "langchain", "pydantic-ai", "openai-agents"), python),
-}
+WAIT_SECONDS = 2  # A server that is still loading its model accepts the connection and says nothing.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--context-tokens",
         type=int,
         metavar="N",
-        help="the model's context, so that an agent compacts in time",
+        help="the model's context, so that an agent compacts in time (default: ask the server)",
     )
     parser.add_argument(
         "--with-key",
@@ -105,10 +31,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.context_tokens is not None and args.context_tokens < 4:
-        raise UserError(f"--context-tokens {args.context_tokens} is too small for any prompt.")
-    keyed = args.with_key or bool(os.environ.get(KEY_VARIABLE))
-    print(CLIENTS[args.client](Target(_root(args.url), args.context_tokens, keyed)))
+    client, root, context = CLIENTS[args.client], _root(args.url), args.context_tokens
+    if context is not None and context < 4:
+        raise UserError(f"--context-tokens {context} is too small for any prompt.")
+    key = os.environ.get(KEY_VARIABLE)
+    if opening := client.first_prompt_tokens:
+        context = context or _ask_context(root, key)
+        # A quarter more is the least that holds a task and a reply.
+        if context and context < opening * 1.25:
+            _warn(
+                f"A context of {context} tokens is too small for {args.client}, whose first prompt alone "
+                f"takes about {opening}. Serve a model with a longer context, or raise --memory-gb if the "
+                "memory is what limits it."
+            )
+    print(client.settings(Target(root, context, args.with_key or bool(key))))
+
+
+class _Model(BaseModel):
+    max_model_len: int = Field(gt=0)
+
+
+class _Models(BaseModel):
+    data: list[object] = Field(min_length=1)
+
+
+def _ask_context(root: str, key: str | None) -> int | None:
+    """That of the first model listed, which answers to any name."""
+    headers = {b"authorization": b"Bearer " + os.fsencode(key)} if key else {}
+    try:
+        response = httpx.get(f"{root}/v1/models", headers=headers, timeout=WAIT_SECONDS, trust_env=False)
+        response.raise_for_status()
+        return _Model.model_validate(_Models.model_validate_json(response.content).data[0]).max_model_len
+    except httpx.HTTPStatusError as error:
+        status = error.response.status_code
+        cause = f"it wants its key in ${KEY_VARIABLE}" if status == 401 else f"status {status}"
+    except ValidationError:
+        cause = "its list of models has none"
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        cause = type(error).__name__  # The message could quote the key.
+    _warn(f"{root} did not tell its context ({cause}). Ask again once it serves, or give --context-tokens.")
+    return None
+
+
+def _warn(message: str) -> None:
+    """Not on standard output, which goes into a file or a shell."""
+    print(f"mlx-fill: warning: {message}", file=sys.stderr)
 
 
 def _root(url: str) -> str:
