@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +26,7 @@ class Server:
 class Answer:
     seconds: float = 0.0
     content: str = ""
+    reasoning: str = ""
     calls: list[Json] = field(default_factory=list)
     usage: Json = field(default_factory=dict)
 
@@ -47,21 +50,31 @@ class Client:
     def ask(self, body: Json) -> Answer:
         stream = {"model": self.server.model, "stream": True, "stream_options": {"include_usage": True}}
         answer, started = Answer(), time.perf_counter()
+        with self._post("chat/completions", {"temperature": 0} | body | stream) as response:
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    self._absorb(answer, json.loads(line[6:]))
+        answer.seconds = time.perf_counter() - started
+        return answer
+
+    def render(self, body: Json) -> Json:
+        """The prompt of a chat request. Only mlx-fill has this endpoint."""
+        with self._post("chat/completions/render", body) as response:
+            return dict(json.loads(response.read()))
+
+    @contextmanager
+    def _post(self, path: str, body: Json) -> Iterator[httpx.Response]:
+        # In ASCII, since a recording may hold half of a surrogate pair, which UTF-8 cannot carry.
+        content, headers = json.dumps(body), {"Content-Type": "application/json"}
         try:
-            with self._http.stream(
-                "POST", "chat/completions", json={"temperature": 0} | body | stream
-            ) as response:
+            with self._http.stream("POST", path, content=content, headers=headers) as response:
                 if response.is_error:
                     raise UserError(
                         f"{self.server.url} answered {response.status_code}: {response.read()[:200]!r}"
                     )
-                for line in response.iter_lines():
-                    if line.startswith("data: {"):
-                        self._absorb(answer, json.loads(line[6:]))
+                yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"Cannot reach {self.server.url}: {error}") from error
-        answer.seconds = time.perf_counter() - started
-        return answer
 
     def _absorb(self, answer: Answer, chunk: Json) -> None:
         if "error" in chunk:
@@ -69,6 +82,7 @@ class Client:
         answer.usage = chunk.get("usage") or answer.usage
         for choice in chunk.get("choices") or ():
             answer.content += choice["delta"].get("content") or ""
+            answer.reasoning += choice["delta"].get("reasoning_content") or ""
             for delta in choice["delta"].get("tool_calls") or ():
                 if name := delta["function"].get("name"):
                     function = {"name": name, "arguments": ""}

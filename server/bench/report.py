@@ -11,12 +11,14 @@ from statistics import median
 import psutil
 
 from mlx_fill.configs.curves import Curve, cost_of
-from mlx_fill.server.bench.client import Answer
+from mlx_fill.server.bench.client import Answer, Json
+from mlx_fill.server.bench.runs import Outcome
 from mlx_fill.server.bench.workloads import Round
 
 Results = Mapping[str, Sequence[Sequence[Round]]]  # Workload -> each server's rounds.
 
 _WIDTHS = {1: "1", 4: "2-4", 8: "5-8", 16: "9-16", 32: "17-32", 64: "33-64", 1 << 30: "65+"}
+_LISTED = 10  # Turns shown for each outcome that needs a look.
 
 
 def hardware() -> str:
@@ -58,14 +60,10 @@ def fill(results: Results, server: int) -> str:
     for workload, servers in results.items():
         usages = [answer.usage for answer in answers(servers[server]) if "fill_details" in answer.usage]
         passes: Counter[int] = Counter()
-        guessed: Counter[str] = Counter()
-        accepted: Counter[str] = Counter()
+        guessed, accepted = _by_source(usages, "guessed"), _by_source(usages, "accepted")
         for usage in usages:
             for width, count in usage["fill_details"]["passes_by_width"].items():
                 passes[list(_WIDTHS)[bisect_left(list(_WIDTHS), int(width))]] += count
-            for source, counts in usage["fill_details"]["sources"].items():
-                guessed[source] += counts["guessed"]
-                accepted[source] += counts["accepted"]
         if usages:
             tokens = sum(usage["completion_tokens"] for usage in usages)
             asserted = sum(usage["fill"]["asserted"] for usage in usages)
@@ -81,8 +79,42 @@ def fill(results: Results, server: int) -> str:
     )
 
 
+def shares(played: Mapping[str, Sequence[Answer]]) -> str:
+    """How much of the replies each source wrote, on each server."""
+    columns = []
+    for own in played.values():
+        usages = [answer.usage for answer in own]
+        written = Counter(asserted=sum(usage["fill"]["asserted"] for usage in usages))
+        written.update(_by_source(usages, "accepted"))
+        written["decoded"] = sum(usage["completion_tokens"] for usage in usages) - written.total()
+        columns.append(written)
+    sources = [source for source, _ in sum(columns, Counter[str]()).most_common()]
+    rows = [[source, *(f"{each[source] / each.total():.1%}" for each in columns)] for source in sources]
+    return table(["share of tokens", *played], [*rows, ["tokens", *(str(each.total()) for each in columns)]])
+
+
+def _by_source(usages: Iterable[Json], count: str) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for usage in usages:
+        totals.update({source: counts[count] for source, counts in usage["fill_details"]["sources"].items()})
+    return totals
+
+
+def outcomes(turns: Sequence[tuple[str, Outcome, str]]) -> str:
+    """A turn is its place, its outcome, and what went wrong."""
+    lines = [f"Of {len(turns)} replies:"]
+    for outcome in Outcome:
+        found = [f"{place}: {detail}" if detail else place for place, own, detail in turns if own is outcome]
+        if found or outcome in (Outcome.SAME, Outcome.CHANGED):
+            lines.append(f"- {len(found)} {outcome.value}")
+        if outcome is not Outcome.SAME:
+            lines += [f"  - {line}" for line in found[:_LISTED]]
+            lines += [f"  - and {len(found) - _LISTED} more"] * (len(found) > _LISTED)
+    return "\n".join(lines)
+
+
 def estimates(played: Mapping[str, tuple[Sequence[Answer], Curve]], title: str) -> str:
-    """Plain decoding's cost over that of the passes that were run, with and without the prompt's prefill."""
+    """Plain decoding's cost over that of the passes that were run. Writing leaves out prefill."""
     rows = []
     for name, (own, curve) in played.items():
         prefill = plain = filled = 0.0
@@ -94,7 +126,7 @@ def estimates(played: Mapping[str, tuple[Sequence[Answer], Curve]], title: str) 
                 n * cost_of(curve, int(w)) for w, n in usage["fill_details"]["passes_by_width"].items()
             )
         rows.append([name, f"{(prefill + plain) / filled:.2f}x", f"{plain / (filled - prefill):.2f}x"])
-    return f"{title}: an estimate, not a measurement.\n\n{table(['', 'whole turn', 'without prefill'], rows)}"
+    return f"{title}: an estimate, not a measurement.\n\n{table(['', 'whole turn', 'writing'], rows)}"
 
 
 def answers(rounds: Iterable[Round]) -> list[Answer]:

@@ -3,7 +3,7 @@
 import json
 import time
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from types import MappingProxyType
 from mlx_fill.server.bench import prompts
 from mlx_fill.server.bench.client import Answer, Client, Json
 from mlx_fill.server.bench.prompts import Deck
+from mlx_fill.server.bench.runs import Run
 
 Draw = Callable[[Deck], Json]
 
@@ -55,8 +56,8 @@ def _loop(client: Client, deck: Deck) -> Round:
     return _summed(answers)
 
 
-def transcript() -> Iterator[tuple[Json, Json]]:
-    """A coding conversation, as (request, the recorded reply) for each turn."""
+def transcript() -> Run:
+    """A model-written coding conversation."""
     recorded = tomllib.loads(Path(__file__).with_name("transcript.toml").read_text(encoding="utf-8"))
     tools = [
         prompts.function(tool["name"], tool["description"], **tool["types"]) for tool in recorded["tools"]
@@ -65,7 +66,6 @@ def transcript() -> Iterator[tuple[Json, Json]]:
     for number, turn in enumerate(recorded["turns"]):
         if "user" in turn:
             messages.append(prompts.user(turn["user"]))
-        yield {"messages": list(messages), "tools": tools, "max_tokens": 600}, turn
         reply = {
             "role": "assistant",
             "content": turn.get("content", ""),
@@ -76,10 +76,13 @@ def transcript() -> Iterator[tuple[Json, Json]]:
             function = {"name": turn["tool"], "arguments": json.dumps(turn["arguments"])}
             reply["tool_calls"] = [{"id": f"call{number}", "type": "function", "function": function}]
             messages.append({"role": "tool", "tool_call_id": f"call{number}", "content": turn["result"]})
+    return Run("the transcript", tools, messages)
 
 
 def _mixed(client: Client, _: Deck) -> Round:
-    return _summed([client.ask(request) for request, _ in transcript()])
+    run = transcript()
+    requests = ({"messages": turn.request["messages"], "tools": run.tools} for turn in run.turns())
+    return _summed([client.ask(request | {"max_tokens": 600}) for request in requests])
 
 
 def _summed(answers: list[Answer]) -> Round:

@@ -3,13 +3,15 @@
 import argparse
 import os
 import secrets
+from pathlib import Path
 
 from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.bench import report
 from mlx_fill.server.bench.client import Client, Server
 from mlx_fill.server.bench.prompts import Deck
-from mlx_fill.server.bench.workloads import WORKLOADS, play
+from mlx_fill.server.bench.runs import read_runs
+from mlx_fill.server.bench.workloads import WORKLOADS, play, transcript
 from mlx_fill.server.engine.blas import load_openblas
 
 _DEFAULT_URL = "http://127.0.0.1:8080/v1"
@@ -38,17 +40,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="MODEL",
-        help="with no server, replay the mixed transcript on MODEL's tokenizer under each Mac curve",
+        help="with no server, replay conversations on MODEL's tokenizer and template under each Mac curve",
+    )
+    parser.add_argument(
+        "--runs",
+        type=Path,
+        metavar="FILE",
+        help="what to replay: JSON lines of `tools` and `messages` (default: the mixed transcript)",
     )
 
 
 def run(args: argparse.Namespace) -> None:
     if args.replay is not None:
+        runs = read_runs(args.runs) if args.runs else [transcript()]
         load_openblas()
         from mlx_fill.server.replay import replay
 
-        print(replay(args.replay))
+        print(replay(args.replay, runs))
         return
+    if args.runs:
+        raise UserError("--runs needs --replay.")
     names = [name.strip() for name in args.workloads.split(",")]
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise UserError(f"Unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}.")

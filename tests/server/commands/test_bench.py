@@ -1,10 +1,11 @@
+import json
 import re
 
 import pytest
 
 from mlx_fill.server.bench.workloads import WORKLOADS
 from mlx_fill.server.cli import main
-from tests.support.cards import SMALL_MODEL
+from tests.support.cards import SMALL_MODEL, own_template, small_tokenizer
 
 CALL = '<tool_call>\n{"name": "read_file", "arguments": {"path": "a.py"}}\n</tool_call>'
 
@@ -43,7 +44,41 @@ def test_the_replay_saves_time_under_both_curves_and_says_what_it_is(capsys):
     main(["bench", "--replay", SMALL_MODEL])
     printed = capsys.readouterr().out
     assert "scripted model" in printed and "not a measurement" in printed
+    assert "10 came back as written" in printed
     assert [float(ratio) > 1 for ratio in re.findall(r"(\d\.\d\d)x", printed)] == [True] * 4
+
+
+def test_recorded_runs_are_replayed_on_a_folder_without_weights(tmp_path, capsys):
+    small_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(own_template("qwen_xml"))
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 1000}')
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "count", "parameters": schema}}]
+
+    def line(arguments, name="count", question="Count."):
+        call = {"id": "a", "type": "function", "function": {"name": name, "arguments": arguments}}
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "tool_calls": [call]}]
+        return json.dumps({"tools": tools, "messages": messages})
+
+    lines = [
+        line('{"n": 3}'),
+        line('{"n": "3"}'),
+        line("{}", "undeclared"),
+        line("{"),
+        line("{}", question="a " * 999),
+    ]
+    (tmp_path / "runs").write_text("\n".join(lines))
+    main(["bench", "--replay", str(tmp_path), "--runs", str(tmp_path / "runs")])
+    printed, progress = capsys.readouterr()
+    assert "- 1 came back as written" in printed
+    outcomes = re.findall(r"- 1 (.*)\n  - line (\d)", printed)
+    assert outcomes == [
+        ("came back with values in their schema's type", "2"),
+        ("came back changed", "3"),
+        ("got an error", "5"),
+        ("cannot be written in this template", "4"),
+    ]
+    assert re.search(r"\| decoded +\| [\d.]+% +\| [\d.]+% ", printed) and "/5 " in progress
 
 
 def test_a_server_that_answers_with_an_error_is_reported_in_one_line(serve):
