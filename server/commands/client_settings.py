@@ -161,8 +161,8 @@ CLIENTS = {
     "codex": Client(codex, 9_500),
     "opencode": Client(opencode, 7_500),
     "claude-code": Client(claude_code, 12_500),
-    "aider": Client(aider, 2_500),
-    "continue": Client(continue_, 3_000),
+    "aider": Client(aider, 750),
+    "continue": Client(continue_, 1_900),
     "zed": Client(zed, 10_000),  # Not measured: it is taken to be like the other agents.
     **dict.fromkeys(
         ("python", "openai", "anthropic", "langchain", "pydantic-ai", "openai-agents"), Client(python)

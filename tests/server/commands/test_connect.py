@@ -20,7 +20,7 @@ AGENTS = ("codex", "opencode", "claude-code", "aider", "continue", "zed")
 
 @pytest.fixture(scope="module")
 def small_server():
-    with scripted_server("Hello.", make_card(context=2222), api_key="sésame") as served:
+    with scripted_server("Hello.", make_card(context=888), api_key="sésame") as served:
         yield served.url
 
 
@@ -101,8 +101,8 @@ def test_zed_settings_are_json_after_one_comment(connect):
 def test_server_tells_its_context_and_a_small_one_is_warned_of(connect, small_server, monkeypatch, agent):
     monkeypatch.setenv("MLX_FILL_API_KEY", "sésame")
     settings = connect(agent, "--url", small_server)
-    assert f"2222 tokens is too small for {agent}" in connect.warnings
-    assert "2222" in settings.replace(small_server[:-3], "")
+    assert f"888 tokens is too small for {agent}" in connect.warnings
+    assert "888" in settings.replace(small_server[:-3], "")
     assert "sésame" not in settings
     assert "65536" in connect(agent, "--url", small_server, "--context-tokens", "65536")
     assert not connect.warnings
