@@ -79,7 +79,7 @@ def _from_hostfile(path: str, chosen: HostsBackend | None) -> _Machines:
         raise UserError(f"{path} is not an MLX hostfile whose first host has an IP: {error!r}") from None
     own = hostfile.get("backend")
     # Machines that are cabled as a ring cannot run JACCL in any other way.
-    backend = own if (chosen, own) == ("jaccl", "jaccl-ring") else chosen or own or "ring"
+    backend = "jaccl-ring" if (chosen, own) == ("jaccl", "jaccl-ring") else chosen or own or "ring"
     if backend not in (known := get_args(HostsBackend)):
         raise UserError(f"{path} has the backend {backend!r}. Choose with --hosts-backend {'|'.join(known)}.")
     return _Machines(["--hostfile", path], leader, backend)
