@@ -19,8 +19,8 @@ from mlx_fill.server.api.guard import add_guards
 from mlx_fill.server.api.messages import reply as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.posts import Posts
-from mlx_fill.server.api.responses import history as responses
-from mlx_fill.server.api.responses.request import ResponsesRequest
+from mlx_fill.server.api.responses.exchanges import Responses
+from mlx_fill.server.api.responses.request import CompactRequest, ResponsesRequest
 from mlx_fill.server.api.service import Service
 from mlx_fill.server.api.wire import json_response
 
@@ -40,7 +40,9 @@ def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
         exception_handlers={ApiError: _refuse, HTTPException: _refuse},
     )
     app.state.service = service = Service(backend, settings)
-    _add_model_routes(Posts(app, service), backend)
+    posts = Posts(app, service)
+    _add_model_routes(posts, backend)
+    _add_responses_routes(app, posts, Responses(backend))
     _add_status_routes(app, service)
     add_guards(app, settings)
     return app
@@ -48,7 +50,6 @@ def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
 
 def _add_model_routes(posts: Posts, backend: Backend) -> None:
     posts.dialect("/v1/chat/completions", ChatRequest, chat.exchange)
-    posts.dialect("/v1/responses", ResponsesRequest, partial(responses.exchange, store=responses.new_store()))
     posts.dialect("/v1/messages", MessagesRequest, messages.exchange)
     posts.dialect("/v1/completions", completions.CompletionRequest, completions.exchange)
     posts.plain(
@@ -56,6 +57,22 @@ def _add_model_routes(posts: Posts, backend: Backend) -> None:
     )
     posts.plain("/tokenize", tokens.TokenizeRequest, partial(tokens.tokenize, backend))
     posts.plain("/detokenize", tokens.DetokenizeRequest, partial(tokens.detokenize, backend))
+
+
+def _add_responses_routes(app: FastAPI, posts: Posts, responses: Responses) -> None:
+    posts.dialect("/v1/responses", ResponsesRequest, responses.exchange)
+    posts.dialect("/v1/responses/compact", CompactRequest, responses.exchange)
+    posts.plain("/v1/responses/input_tokens", ResponsesRequest, responses.count_input)
+
+    @app.get("/v1/responses/{response_id}")
+    def fetch_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise ApiError(400, "stream: a stored response can only be fetched whole.", "stream")
+        return json_response(responses.store.fetch(response_id))
+
+    @app.delete("/v1/responses/{response_id}")
+    def delete_response(response_id: str) -> Response:
+        return json_response(responses.store.delete(response_id))
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:

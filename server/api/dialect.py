@@ -1,12 +1,12 @@
 """What a dialect gives the server for one request: the conversation, and a writer of the reply."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from mlx_fill.server.api.errors import ApiError
 from mlx_fill.server.api.wire import Json
-from mlx_fill.server.engine.job import Update
+from mlx_fill.server.engine.job import Started, Update
 from mlx_fill.server.prompt.conversation import Conversation
 
 
@@ -14,7 +14,7 @@ class Writer(Protocol):
     """Turns updates into stream events. A whole reply is what the same calls leave behind."""
 
     id: str
-    named: bool  # Events carry their type as an SSE name. Streams of unnamed events end with [DONE].
+    named: bool  # Events carry their type as an SSE name.
 
     def open(self) -> Iterable[Json]: ...
 
@@ -36,3 +36,5 @@ class Exchange:
     conversation: Conversation
     writer: Writer
     stream: bool
+    ends_with_done: bool = True  # A stream's last line is `data: [DONE]`.
+    on_start: Callable[[Started], None] = lambda _: None  # Called before the writer opens.

@@ -1,11 +1,14 @@
-"""The request fields that the dialects share, apart from tools."""
+"""The request fields that the dialects share, apart from messages, tools and the answer's form."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, NoReturn, TypeVar
 
 from pydantic import (
+    AfterValidator,
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,7 +21,16 @@ from pydantic_core import CoreSchema, core_schema
 
 from mlx_fill.server.api.limits import at_most, no_more_than
 from mlx_fill.server.engine.job import Limits, Sampling
-from mlx_fill.server.prompt.conversation import Message
+
+log = logging.getLogger(__name__)
+
+# Other servers' sampling options, each with the value that switches it off. Front ends send whole presets
+# of these to any server, so they are not refused.
+IGNORED_SAMPLING = {
+    **dict.fromkeys(("min_tokens", "ignore_eos", "stop_token_ids", "use_beam_search", "mirostat"), 0),
+    **dict.fromkeys(("top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), 1),
+}
 
 Item = TypeVar("Item")
 
@@ -51,18 +63,21 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def text_as_part(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+def _none_if_endless(tokens: int | None) -> int | None:
+    return None if tokens == -1 else tokens
+
+
+@cache
+def _log_ignored(option: str) -> None:
+    log.warning("This server does not have the sampling option %s, and ignores it in every request.", option)
 
 
 Many = Annotated[tuple[Item, ...], FailFast()]
 Unsupported = Annotated[None, BeforeValidator(_refuse)]
 UnsupportedIfSet = Annotated[None, BeforeValidator(_refuse_if_set)]
-TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
-TokenBudget = Annotated[int, Field(ge=0, lt=2**63)]
+TokenLimit = Annotated[Annotated[int, Field(ge=-1, lt=2**63)] | None, AfterValidator(_none_if_endless)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0), no_more_than("top_logprobs")]
-Effort = Annotated[str, Field(pattern="^[a-z_]{1,16}$")]
 Stop = Annotated[
     Many[Annotated[str, at_most("stop_characters")]],
     at_most("stop_strings"),
@@ -87,46 +102,6 @@ class Only:
         return kind
 
 
-class Part(Body):
-    type: Annotated[
-        str, Only(("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"))
-    ]
-    text: str = ""
-    refusal: str = ""
-
-
-Content = Annotated[
-    Many[Part], at_most("parts"), BeforeValidator(text_as_part, json_schema_input_type=str | list[Part])
-]
-
-
-def joined(texts: Iterable[str]) -> str:
-    return "\n".join(filter(None, texts))
-
-
-def text_of(parts: Iterable[Part]) -> str:
-    return joined(part.text or part.refusal for part in parts)
-
-
-Role = Literal["system", "developer", "user", "assistant"]
-
-
-def spoken(role: Role, text: str) -> Message:
-    return Message("system" if role == "developer" else role, text)
-
-
-def whole_turns(pieces: Iterable[Message]) -> tuple[Message, ...]:
-    """Joins an assistant turn that a dialect sends as separate reasoning, text and calls."""
-    messages: list[Message] = []
-    for role, group in groupby(pieces, key=lambda piece: piece.role):
-        run = list(group)
-        if role == "assistant":
-            content, reasoning = joined(m.content for m in run), joined(m.reasoning for m in run)
-            run = [Message(role, content, reasoning, tuple(call for m in run for call in m.calls))]
-        messages += run
-    return tuple(messages)
-
-
 class Generating(Body):
     """What every dialect may say about sampling."""
 
@@ -135,13 +110,23 @@ class Generating(Body):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: float | None = Field(
+        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: Annotated[
         dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], at_most("logit_biases")
     ] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _report_ignored(cls, body: Any) -> Any:
+        for option, off in IGNORED_SAMPLING.items():
+            if isinstance(body, dict) and body.get(option) not in (None, [], off):
+                _log_ignored(option)
+        return body
 
     def sampling(self, top_logprobs: int | None = None) -> Sampling:
         sampling = Sampling(
@@ -160,12 +145,6 @@ class Generating(Body):
         return replace(sampling, top_p=1.0, top_k=1) if self.top_p == 0 else sampling
 
 
-class Templated(Generating):
-    """What every dialect with messages may say to the template."""
-
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-
-
 class StreamOptions(Body):
     include_usage: bool = False
 
@@ -174,11 +153,13 @@ class Completing(Generating):
     """What chat completions took over from completions."""
 
     n: Annotated[int, Field(ge=1), no_more_than("choices")] = 1
-    max_tokens: TokenCount | None = None
+    max_tokens: TokenLimit = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
     stop: Stop = ()
     include_stop_str_in_output: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     def limits(self, max_tokens: int | None = None) -> Limits:
         stop = tuple(filter(None, self.stop))
-        return Limits(max_tokens or self.max_tokens, stop, self.include_stop_str_in_output)
+        return Limits(
+            self.max_tokens if max_tokens is None else max_tokens, stop, self.include_stop_str_in_output
+        )

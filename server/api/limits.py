@@ -19,6 +19,7 @@ class RequestLimits:
     tools: int = 1024
     tool_name_characters: int = 256
     schema_bytes: int = 256 * 2**10
+    answer_choices: int = 4096
     documents: int = 1024
     choices: int = 16
     stop_strings: int = 64
@@ -30,6 +31,7 @@ class RequestLimits:
     unread_seconds: int = 120
     stored_responses: int = 1024
     stored_bytes: int = 64 * 2**20
+    stored_item_bytes: int = 32 * 2**20
 
 
 LIMITS = RequestLimits()

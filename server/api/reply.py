@@ -36,6 +36,7 @@ class Reply(Response):
         super().__init__()
         self._writer = exchange.writer
         self._streams = exchange.stream
+        self._ends_with_done = exchange.ends_with_done
         self._unfinished = set(range(exchange.conversation.choices))
         self._generation = generation
         self._record = record
@@ -67,7 +68,7 @@ class Reply(Response):
                 yield server_sent(frames, named)
         except ApiError as error:
             yield server_sent(self._writer.fail(error), named)
-        if not named:
+        if self._ends_with_done:
             yield b"data: [DONE]\n\n"
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -43,7 +43,9 @@ class Service:
             exchange = prepare(validate(model, data))
             if not self.backend.healthy():
                 raise ApiError(503, "The engine has stopped.")
-            generation.attach(self.backend.start(exchange.conversation, generation.deliver).cancel)
+            started = self.backend.start(exchange.conversation, generation.deliver)
+            generation.attach(started.cancel)
+            exchange.on_start(started)
             return exchange
 
         def release() -> None:

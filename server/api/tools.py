@@ -1,4 +1,4 @@
-"""Tools, calls and answer schemas, as every dialect declares them."""
+"""Tools and calls, as every dialect declares them."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,9 @@ from mlx_fill.server.api.body import parse_json
 from mlx_fill.server.api.fields import Body
 from mlx_fill.server.api.limits import at_most, enforce
 from mlx_fill.server.api.wire import Json, dumps
-from mlx_fill.server.prompt.conversation import AnswerSchema, RequestError, ToolChoice
+from mlx_fill.server.prompt.conversation import RequestError, ToolChoice
+
+NOTHING_TO_CALL = "tool_choice demands a call, but no tool can be called."
 
 
 def _within_size(schema: Json) -> Json:
@@ -55,21 +57,6 @@ class Function(Body):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
-class AnswerFormat(Body):
-    type: Literal["text", "json_object", "json_schema"] = "json_schema"
-    schema_: Schema | None = Field(None, alias="schema")
-    strict: bool = False
-
-    def answer(self) -> AnswerSchema | None:
-        if self.type == "text":
-            return None
-        if self.type == "json_object":
-            return AnswerSchema({"type": "object"})
-        if self.schema_ is None:
-            raise RequestError("A format of type json_schema needs a schema.", "response_format")
-        return AnswerSchema(self.schema_, self.strict)
-
-
 def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     declared = tuple(tools)
     try:
@@ -82,16 +69,22 @@ def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     return declared
 
 
-def choose(tools: Sequence[Tool], mode: Mode, names: Sequence[str] | None, parallel: bool) -> ToolChoice:
-    """`names` of None allows every tool, and an empty list none."""
+def among(mode: Mode, names: Iterable[str], parallel: bool) -> ToolChoice:
+    """A choice that allows these tools and no others."""
+    allowed = tuple(dict.fromkeys(names))
+    if mode == "required" and not allowed:
+        raise RequestError(NOTHING_TO_CALL, "tool_choice")
+    return ToolChoice(mode, allowed, parallel) if allowed else ToolChoice("none")
+
+
+def choose(tools: Sequence[Tool], wanted: ToolChoice) -> ToolChoice:
+    """The choice, once it is known that these tools can meet it."""
     declared = {tool.name for tool in tools}
-    for name in names or ():
+    for name in wanted.names:
         if name not in declared:
             raise RequestError(
                 f"tool_choice names {name!r:.300}, which is not among the tools.", "tool_choice"
             )
-    if mode == "required" and not (declared if names is None else names):
-        raise RequestError("tool_choice demands a call, but no tool can be called.", "tool_choice")
-    if names is not None and not names:
-        return ToolChoice("none")
-    return ToolChoice(mode, tuple(dict.fromkeys(names or ())), parallel)
+    if wanted.mode == "required" and not declared:
+        raise RequestError(NOTHING_TO_CALL, "tool_choice")
+    return wanted

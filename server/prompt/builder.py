@@ -1,6 +1,5 @@
 """From a conversation to the prompt that the model sees."""
 
-import json
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,8 @@ from mlx_fill.fill.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.engine.job import Mark
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError, extend_system
+from mlx_fill.server.prompt import wording
+from mlx_fill.server.prompt.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
 from mlx_fill.server.prompt.quirks import Json
 from mlx_fill.server.prompt.template import ChatTemplate
@@ -29,7 +29,7 @@ class Prompt:
     tail: str  # The text from the start of the assistant's turn.
     marks: Mapping[int, Mark]
     mode: Json  # The template options in force.
-    key: bytes  # Equal for equal modes and tools.
+    key: bytes  # Equal for equal modes and shown tools.
 
 
 class PromptBuilder:
@@ -50,13 +50,16 @@ class PromptBuilder:
         defuse = self.encoder.defuse
         mode = self._mode(conversation)
         options = mode | self._documents(conversation)
-        messages = [self._defuse_message(message) for message in _with_answer_schema(conversation)]
         shown = conversation.shown_tools
-        tools = [Tool(defuse(tool.name), defuse(tool.description), defuse(tool.parameters)) for tool in shown]
+        listed = conversation.tools if shown else ()
+        tools = [
+            Tool(defuse(tool.name), defuse(tool.description), defuse(tool.parameters)) for tool in listed
+        ]
+        messages = self._messages(conversation, shows_tools=bool(shown))
         continues = conversation.continue_final and bool(messages[-1].content or messages[-1].reasoning)
         if conversation.continue_final and not continues:
             messages = messages[:-1] or [Message("user")]
-        key = digest(mode, shown)
+        key = digest(mode, listed, () if shown == listed else shown)
         if continues:
             text = self._render_unfinished(messages, tools, options)
             tail = self._after(text, messages[:-1] or [Message("user")], tools, options)
@@ -84,7 +87,8 @@ class PromptBuilder:
     def _mode(self, conversation: Conversation) -> Json:
         if reserved := _RESERVED_OPTIONS & conversation.template_options.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)!r}.", "chat_template_kwargs")
-        options = self._template.thinking.options(conversation.effort)
+        thinking, effort = self._template.thinking, conversation.effort
+        options = thinking.on if effort == DEFAULT_EFFORT else thinking.options(effort)
         return options | dict(self.encoder.defuse(conversation.template_options))
 
     def _documents(self, conversation: Conversation) -> Json:
@@ -94,16 +98,35 @@ class PromptBuilder:
             raise RequestError("This model's chat template does not take documents.", "documents")
         return {"documents": self.encoder.defuse(conversation.documents)}
 
+    def _messages(self, conversation: Conversation, shows_tools: bool) -> list[Message]:
+        """With all that a template has no place for written into their text, and that text defused."""
+        messages = [self._part_reasoning(message) for message in conversation.messages]
+        messages = wording.with_answer_schema(messages, conversation.answer)
+        messages = list(wording.with_speakers(messages, conversation.continue_final))
+        if shows_tools:
+            messages = [wording.with_loaded_tools(message) for message in messages]
+        messages = [self._defuse_message(message) for message in messages]
+        if shows_tools and not conversation.tools:
+            # No opening has shown how a call is written. The example's markers are the template's own.
+            first = next(at for at, message in enumerate(messages) if message.loads)
+            messages[first] = wording.with_example(messages[first], self._template._example)
+        return messages
+
+    def _part_reasoning(self, message: Message) -> Message:
+        """Some clients send reasoning back inline, and the template must be able to tell it apart."""
+        if message.role != "assistant" or message.reasoning or "</think>" not in self._template.source:
+            return message
+        thought, closed, answer = message.content.lstrip().partition("</think>")
+        if not (closed and thought.startswith("<think>")):
+            return message
+        return replace(message, content=answer.lstrip(), reasoning=thought.removeprefix("<think>").strip())
+
     def _defuse_message(self, message: Message) -> Message:
         defuse = self.encoder.defuse
-        content, reasoning = message.content, message.reasoning
-        if message.role == "assistant" and not reasoning and content.lstrip().startswith("<think>"):
-            # Some clients send reasoning back inline, and the template must be able to tell it apart.
-            thought, closed, answer = content.lstrip().removeprefix("<think>").partition("</think>")
-            if closed and "</think>" in self._template.source:
-                content, reasoning = answer.lstrip(), thought.strip()
         calls = tuple(replace(c, name=defuse(c.name), arguments=defuse(c.arguments)) for c in message.calls)
-        return Message(message.role, defuse(content), defuse(reasoning), calls, message.call_id)
+        return replace(
+            message, content=defuse(message.content), reasoning=defuse(message.reasoning), calls=calls
+        )
 
     def _render_unfinished(self, messages: Sequence[Message], tools: Sequence[Tool], options: Json) -> str:
         *history, last = messages
@@ -137,13 +160,3 @@ class PromptBuilder:
         if not encoded.ids:
             raise RequestError("The prompt is empty.", param)
         return encoded
-
-
-def _with_answer_schema(conversation: Conversation) -> Sequence[Message]:
-    """A grammar makes the answer valid, but only the prompt can tell the model what the fields mean."""
-    if conversation.answer is None:
-        return conversation.messages
-    schema = json.dumps(conversation.answer.schema, ensure_ascii=False)
-    return extend_system(
-        conversation.messages, f"Give your final answer as JSON that fits this schema: {schema}"
-    )

@@ -1,11 +1,13 @@
 """The one form into which every dialect turns a request."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mlx_fill.parsers.tools import Tool, ToolCall
 from mlx_fill.server.engine.job import Limits, Sampling
+
+DEFAULT_EFFORT = "default"  # Thinking is on, at the level that the template takes when it is given none.
 
 
 class RequestError(Exception):
@@ -24,6 +26,8 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # The call that a tool message answers.
+    name: str = ""  # Who speaks, where several share a role.
+    loads: tuple[Tool, ...] = ()  # Tools that enter the prompt here, and not in its opening.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,8 @@ class AnswerSchema:
 
     schema: Mapping[str, Any]
     strict: bool = False
+    description: str = ""
+    param: str = "response_format"  # The request field that gave it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +60,8 @@ class AnswerGrammar:
 class Conversation:
     messages: tuple[Message, ...] = ()
     text: str | None = None  # A finished prompt, in place of messages: no template, no parser.
-    tools: tuple[Tool, ...] = ()
+    tools: tuple[Tool, ...] = ()  # Those that the prompt opens with. A message may load more.
+    withdrawn: frozenset[str] = frozenset()  # Tools that stay in the prompt, but cannot be called.
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     answer: AnswerSchema | None = None
     grammar: AnswerGrammar | None = None  # In place of `answer`.
@@ -69,18 +76,25 @@ class Conversation:
     limits: Limits = field(default_factory=Limits)
 
     @property
+    def known_tools(self) -> tuple[Tool, ...]:
+        """Those of the opening and those loaded since, each in its latest form."""
+        loaded = (tool for message in self.messages for tool in message.loads)
+        return tuple({tool.name: tool for tool in (*self.tools, *loaded)}.values())
+
+    @property
     def shown_tools(self) -> tuple[Tool, ...]:
-        """Those in the prompt. A choice among them leaves it as it is, and so cached."""
-        return () if self.tool_choice.mode == "none" else self.tools
+        """Those anywhere in the prompt. A choice among them leaves it as it is, and so cached."""
+        return () if self.tool_choice.mode == "none" else self.known_tools
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
         names = set(self.tool_choice.names)
-        return tuple(tool for tool in self.shown_tools if not names or tool.name in names)
+        allowed = (tool for tool in self.shown_tools if not names or tool.name in names)
+        return tuple(tool for tool in allowed if tool.name not in self.withdrawn)
 
 
 def extend_system(messages: Sequence[Message], text: str) -> list[Message]:
     """Add a paragraph to the system message, where it stays put from turn to turn."""
     has_system = bool(messages) and messages[0].role == "system"
-    opening = messages[0].content if has_system else "You are a helpful assistant."
-    return [Message("system", f"{opening}\n\n{text}"), *messages[has_system:]]
+    opening = messages[0] if has_system else Message("system", "You are a helpful assistant.")
+    return [replace(opening, content=f"{opening.content}\n\n{text}"), *messages[has_system:]]

@@ -36,7 +36,7 @@ class ChatWriter(ChoicesWriter):
         self._wants_logprobs = request.logprobs
         self._wants_tokens = request.return_tokens
         self._document_ids = [str(d.get("id", f"doc:{i}")) for i, d in enumerate(request.documents)]
-        self._call_ids = [call.id for message in request.messages for call in message.tool_calls]
+        self._call_ids = [call.id for message in request.messages for call in message.calls()]
         self._citations = [0] * request.n
         self._sent_broken_call: set[int] = set()
 
@@ -82,7 +82,8 @@ class ChatWriter(ChoicesWriter):
             "citations": [self._citation(i, citation) for i, citation in enumerate(reply.citations)],
             "search_queries": [{"index": i, "text": text} for i, text in enumerate(reply.search_queries)],
         }
-        message = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
+        content = reply.content or (None if reply.calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None}
         return {
             "index": index,
             "message": message | {key: value for key, value in extras.items() if value},
@@ -94,7 +95,7 @@ class ChatWriter(ChoicesWriter):
     def _token_details(self, tokens: Sequence[Token]) -> Json:
         details: Json = {}
         if self._wants_logprobs:
-            details["logprobs"] = {"content": logprob_entries(tokens)}
+            details["logprobs"] = {"content": logprob_entries(tokens), "refusal": None}
         if self._wants_tokens:
             details["tokens"] = [{"id": t.id, "bytes": list(t.piece), "origin": t.origin} for t in tokens]
         return details

@@ -1,74 +1,70 @@
 """The body of POST /v1/chat/completions, and the conversation that it means."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from mlx_fill.parsers.tools import Tool, ToolCall
-from mlx_fill.server.api.fields import (
-    Body,
-    Completing,
-    Content,
-    Effort,
-    Many,
-    Only,
-    Role,
-    Templated,
-    TokenBudget,
-    TokenCount,
-    TopLogprobs,
-    Unsupported,
-    spoken,
-    text_of,
-)
+from mlx_fill.parsers.tools import ToolCall
+from mlx_fill.server.api import attachments
+from mlx_fill.server.api.answers import Constrained
+from mlx_fill.server.api.content import Content, Role, joined, spoken, text_of
+from mlx_fill.server.api.fields import Body, Completing, Many, Only, TokenLimit, TopLogprobs, Unsupported
 from mlx_fill.server.api.limits import at_most
-from mlx_fill.server.api.tools import (
-    AnswerFormat,
-    Arguments,
-    Function,
-    Mode,
-    choose,
-    distinct,
-    mode_as_object,
-)
+from mlx_fill.server.api.templated import Templated
+from mlx_fill.server.api.toolbox import Toolbox
+from mlx_fill.server.api.tools import Arguments, Function, Mode, among, mode_as_object
 from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Message, RequestError, ToolChoice
+from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError, ToolChoice
 
 FunctionType = Annotated[str, Only(("function",))]
 
 
 class CalledFunction(Body):
-    name: str
+    name: str = ""
     arguments: Arguments = Field(default_factory=dict)
 
 
+class CalledCustomTool(Body):
+    name: str = ""
+    input: str = ""
+
+
 class ChatCall(Body):
-    type: FunctionType = "function"
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
 
 
 class ChatMessage(Body):
-    role: Literal[Role, "tool"]
+    role: Literal[Role, "tool", "function"]
+    name: str = ""
     content: Content = ()
+    refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
     tool_calls: Annotated[Many[ChatCall], at_most("parts")] = ()
     tool_call_id: str = ""
-    function_call: Unsupported = None
-    audio: Unsupported = None
+    function_call: CalledFunction | None = None
+    audio: Json | None = None
 
     def message(self) -> Message:
-        text = text_of(self.content)
-        if self.role == "tool":
+        audio = "" if self.audio is None else attachments.stand_in("audio clip", self.audio)
+        text = joined((text_of(self.content), self.refusal, audio))
+        if self.role == "tool" or self.role == "function":
             return Message("tool", text, call_id=self.tool_call_id)
         if self.role != "assistant":
-            return spoken(self.role, text)
-        calls = tuple(
-            ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls
-        )
-        return Message("assistant", text, self.reasoning_content or self.reasoning, calls)
+            return spoken(self.role, text, self.name)
+        reasoning = self.reasoning_content or self.reasoning
+        return Message("assistant", text, reasoning, tuple(self.calls()), name=self.name)
+
+    def calls(self) -> Iterator[ToolCall]:
+        for call in self.tool_calls or [ChatCall(function=self.function_call)]:
+            if call.function and call.function.name:
+                yield ToolCall(call.id, call.function.name, call.function.arguments)
+            elif call.custom and call.custom.name:
+                yield ToolCall(call.id, call.custom.name, {"input": call.custom.input})
 
 
 class ChatTool(Body):
@@ -94,23 +90,14 @@ class ChatToolChoice(Body):
     function: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
 
-    def choice(self, tools: Sequence[Tool], parallel: bool) -> ToolChoice:
+    def choice(self, parallel: bool) -> ToolChoice:
         if self.type != "function" and self.type != "allowed_tools":
-            return choose(tools, self.type, None, parallel)
+            return ToolChoice(self.type, parallel=parallel)
         if self.type == "function" and self.function:
-            return choose(tools, "required", [self.function.name], parallel=False)
+            return among("required", [self.function.name], parallel=False)
         if self.type == "allowed_tools" and (allowed := self.allowed_tools):
-            return choose(tools, allowed.mode, [tool.function.name for tool in allowed.tools], parallel)
+            return among(allowed.mode, [tool.function.name for tool in allowed.tools], parallel)
         raise RequestError(f"A tool_choice of type {self.type} needs the field {self.type}.", "tool_choice")
-
-
-class ResponseFormat(AnswerFormat):
-    json_schema: AnswerFormat | None = None
-
-    def answer(self) -> AnswerSchema | None:
-        return (
-            self.json_schema.answer() if self.type == "json_schema" and self.json_schema else super().answer()
-        )
 
 
 class Prediction(Body):
@@ -125,21 +112,16 @@ def _as_document(document: Any) -> Any:
 Document = Annotated[Json, BeforeValidator(_as_document, json_schema_input_type=str | Json)]
 
 
-class ChatRequest(Completing, Templated):
+class ChatRequest(Completing, Templated, Constrained):
     messages: Annotated[Many[ChatMessage], at_most("messages")]
     tools: Annotated[Many[ChatTool], at_most("tools")] = ()
     tool_choice: Annotated[
         ChatToolChoice, BeforeValidator(mode_as_object, json_schema_input_type=Mode | ChatToolChoice)
     ] = ChatToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
     documents: Annotated[Many[Document], at_most("documents")] = ()
     prediction: Prediction = Prediction()
-    reasoning_effort: Effort | None = None
-    thinking_budget: TokenBudget | None = Field(
-        None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
-    )
-    max_completion_tokens: TokenCount | None = None
+    max_completion_tokens: TokenLimit = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     continue_final_message: bool | None = None
@@ -155,15 +137,15 @@ class ChatRequest(Completing, Templated):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         messages = tuple(message.message() for message in self.messages)
-        tools = distinct(tool.function.tool() for tool in self.tools)
-        return Conversation(
-            messages=messages,
-            tools=tools,
-            tool_choice=self.tool_choice.choice(tools, self.parallel_tool_calls),
-            answer=self.response_format.answer() if self.response_format else None,
+        answer, grammar = self.answer_form()
+        toolbox = Toolbox(tool.function.tool() for tool in self.tools)
+        return replace(
+            toolbox.conversation(messages, self.tool_choice.choice(self.parallel_tool_calls)),
+            answer=answer,
+            grammar=grammar,
             documents=tuple(self.documents),
-            effort=self.reasoning_effort,
-            thinking_budget=self.thinking_budget,
+            effort=self.effort(),
+            thinking_budget=self.budget(),
             template_options=self.chat_template_kwargs,
             continue_final=self._continues(messages[-1]),
             prediction="".join(part.text for part in self.prediction.content),
@@ -178,12 +160,11 @@ class ChatRequest(Completing, Templated):
             raise RequestError(
                 "continue_final_message and add_generation_prompt must differ.", "add_generation_prompt"
             )
-        if asked is False or new_turn:
+        if not (asked or new_turn is False):
             return False
-        unfinished = final.role == "assistant" and not final.calls
-        if not unfinished and (asked or new_turn is False):
+        if final.role != "assistant" or final.calls:
             param = "continue_final_message" if asked else "add_generation_prompt"
             raise RequestError(
                 f"{param}: only a final assistant message without calls can be continued.", param
             )
-        return unfinished
+        return True

@@ -8,6 +8,7 @@ from mlx_fill.server.api.errors import ApiError
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.usage import fill_usage
 from mlx_fill.server.api.wire import Json, new_id
+from mlx_fill.server.engine.job import Started
 
 DELTAS = {
     "text": ("text_delta", "text"),
@@ -18,7 +19,10 @@ SIGNATURE = "unsigned"  # Never checked. Clients send a thinking block back only
 
 
 def exchange(request: MessagesRequest, model: str) -> Exchange:
-    return Exchange(request.conversation(), MessagesWriter(request, model), request.stream)
+    writer = MessagesWriter(request, model)
+    return Exchange(
+        request.conversation(), writer, request.stream, ends_with_done=False, on_start=writer.note_start
+    )
 
 
 class MessagesWriter(BlockWriter):
@@ -26,10 +30,14 @@ class MessagesWriter(BlockWriter):
         super().__init__(request.stream)
         self.id = new_id("msg_")
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
+        self._prompt_tokens = 0
+
+    def note_start(self, started: Started) -> None:
+        self._prompt_tokens = started.prompt_tokens
 
     def open(self) -> Iterator[Json]:
-        # The counts are not known yet. The protocol's last delta carries them all.
-        usage = {"input_tokens": 0, "output_tokens": 0}
+        # How much of the prompt is cached is not known yet. The protocol's last delta corrects the counts.
+        usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | empty}
 

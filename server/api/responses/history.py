@@ -1,49 +1,60 @@
-"""Joins a request to the stored response that it continues."""
+"""A request's whole history: the response that it continues, and the items that it only names."""
+
+import logging
+from collections.abc import Iterator, Sequence
 
 from pydantic import TypeAdapter
 
-from mlx_fill.fill.lru import Lru
-from mlx_fill.server.api.dialect import Exchange
 from mlx_fill.server.api.limits import LIMITS
-from mlx_fill.server.api.responses.reply import ResponsesWriter
-from mlx_fill.server.api.responses.request import InputItem, ResponsesRequest
-from mlx_fill.server.api.responses.tools import offers
-from mlx_fill.server.api.wire import Json, dumps
+from mlx_fill.server.api.responses.items import InputItem
+from mlx_fill.server.api.responses.request import ResponsesRequest
+from mlx_fill.server.api.responses.store import Store, not_found
 from mlx_fill.server.prompt.conversation import RequestError
+
+log = logging.getLogger(__name__)
 
 ITEMS = TypeAdapter(list[InputItem])
 
-Store = Lru[tuple[bytes, bytes]]  # A response's input and output by its id, as JSON, whose size is exact.
+
+def history_of(request: ResponsesRequest, store: Store) -> list[InputItem]:
+    return [*_recall(store, request.previous_response_id), *_resolve(store, request.input)]
 
 
-def new_store(most_entries: int = LIMITS.stored_responses, most_bytes: int = LIMITS.stored_bytes) -> Store:
-    return Lru(most_bytes, lambda parts: sum(map(len, parts)), most_entries)
+def as_json(items: list[InputItem]) -> bytes:
+    return ITEMS.dump_json(items, exclude_defaults=True, by_alias=True)
 
 
-def exchange(request: ResponsesRequest, model: str, store: Store) -> Exchange:
-    items = [*_recall(store, request.previous_response_id), *request.input]
-    offered = list(offers(request.tools))
-    # A tool that is declared again later in the history replaces its earlier form.
-    added = {offer.tool.name: offer for offer in offers(tool for item in items for tool in item.tools)}
-    offered = [offer for offer in offered if offer.tool.name not in added] + list(added.values())
-    conversation = request.continuing(items, offered)
-    history = ITEMS.dump_json(items, exclude_defaults=True) if request.store else None
-
-    def keep(response_id: str, output: list[Json]) -> None:
-        if history:
-            store.put(response_id, (history, dumps(output).encode()))
-
-    return Exchange(conversation, ResponsesWriter(request, model, offered, keep), request.stream)
+def lost(what: str) -> InputItem:
+    """Stands in for a part of the history that cannot be had."""
+    return InputItem.model_validate({"role": "system", "content": f"[{what} is no longer available.]"})
 
 
 def _recall(store: Store, response_id: str | None) -> list[InputItem]:
     if response_id is None:
         return []
-    if (stored := store.get(response_id)) is None:
+    if (stored := store.history(response_id)) is None:
         raise RequestError(
-            f"Previous response {response_id!r:.100} was not found. The server keeps the last "
-            f"{LIMITS.stored_responses} at most, and none across a restart: send the whole history as input.",
+            f"{not_found(response_id)} Send the whole history as input.",
             "previous_response_id",
             "previous_response_not_found",
         )
-    return [item for part in stored for item in ITEMS.validate_json(part)]
+    return ITEMS.validate_python(stored)
+
+
+def _resolve(store: Store, items: Sequence[InputItem]) -> Iterator[InputItem]:
+    """A client that names its items cannot send them instead, so refusing one would end its conversation."""
+    room, missing = LIMITS.body_bytes, 0
+    for item in items:
+        if item.type != "item_reference":
+            yield item
+        elif stored := store.item(item.id):
+            if (room := room - len(stored)) < 0:
+                limit = f"the limit 'body_bytes' of {LIMITS.body_bytes}"
+                raise RequestError(f"input: the items that it refers to are over {limit}.", "input")
+            yield InputItem.model_validate_json(stored)
+        else:
+            missing += 1
+            if not item.id.startswith("rs_"):  # A turn is whole without its reasoning.
+                yield lost("An earlier part of this conversation")
+    if missing:
+        log.warning("%d items that a request refers to are not stored. The model is told so.", missing)

@@ -1,14 +1,15 @@
 """A response object, and the events that build it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 
 from mlx_fill.parsers.events import Text
 from mlx_fill.server.api.blocks import Block, BlockWriter
 from mlx_fill.server.api.errors import ApiError
+from mlx_fill.server.api.responses.echo import echo
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.responses.tools import SERVED, Offer
+from mlx_fill.server.api.responses.tools import SEARCH, Offer
 from mlx_fill.server.api.usage import fill_usage, logprob_entries
 from mlx_fill.server.api.wire import Json, dumps, new_id
 from mlx_fill.server.engine.job import Token, Update
@@ -17,18 +18,18 @@ ITEM_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 
 
 class ResponsesWriter(BlockWriter):
-    """Gives the id and the output to `keep` before the client can learn that the response is over."""
+    """Gives the finished response to `keep` before the client can learn that it is over."""
 
     def __init__(
         self,
         request: ResponsesRequest,
         model: str,
-        offered: Sequence[Offer],
-        keep: Callable[[str, list[Json]], None],
+        offers: Mapping[str, Offer],
+        keep: Callable[[Json], None],
     ) -> None:
         super().__init__(request.stream)
         self.id = new_id("resp_")
-        self._offers = {offer.tool.name: offer for offer in offered}
+        self._offers = offers
         self._keep = keep
         self._numbers = count()
         self._output: list[Json] = []
@@ -43,16 +44,8 @@ class ResponsesWriter(BlockWriter):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "instructions": request.instructions,
-            "previous_response_id": request.previous_response_id,
-            "store": request.store,
-            "metadata": request.metadata,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "max_output_tokens": request.max_output_tokens,
-            "parallel_tool_calls": request.parallel_tool_calls,
-            "tool_choice": request.tool_choice.echo(),
-            "tools": [tool.echo() for tool in request.tools if tool.type in SERVED],
+            "completed_at": None,
+            **echo(request),
         }
 
     def open(self) -> Iterator[Json]:
@@ -69,14 +62,17 @@ class ResponsesWriter(BlockWriter):
         return super().write(update)
 
     def close(self) -> Iterator[Json]:
-        self._keep(self.id, self._output)
-        response = self.whole()
+        if not self._cut_short:
+            self._head["completed_at"] = int(time.time())
+        self._keep(response := self.whole())
         yield self._event(response["status"], response=response)
 
     def fail(self, error: ApiError) -> Iterator[Json]:
         failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        # Some clients act on the first of these events, and others on the second.
-        yield self._event("", code="server_error", message=str(error), param=None) | {"type": "error"}
+        details = {"code": "server_error", "message": str(error), "param": None}
+        # OpenAI has the details in the event itself, and Open Responses in its `error`.
+        yield self._event("", **details, error={"type": "server_error", **details}) | {"type": "error"}
+        # Some clients act only on that event, and others only on this one.
         yield self._event("failed", response=self._snapshot() | failure)
 
     def whole(self) -> Json:
@@ -110,7 +106,7 @@ class ResponsesWriter(BlockWriter):
             yield self._about(block, "output_text.delta", content_index=0, delta=text, logprobs=logprobs)
         elif block.kind == "reasoning":
             yield self._about(block, "reasoning_text.delta", content_index=0, delta=text)
-        elif not self._is_custom(block):
+        elif self._tool_type(block) == "function":
             yield self._about(block, "function_call_arguments.delta", delta=text)
 
     def _closed(self, block: Block) -> Iterator[Json]:
@@ -122,10 +118,10 @@ class ResponsesWriter(BlockWriter):
             part = item["content"][0]
             yield self._about(block, f"{part['type']}.done", content_index=0, text=part["text"], **logprobs)
             yield self._about(block, "content_part.done", content_index=0, part=part)
-        elif self._is_custom(block):
+        elif self._tool_type(block) == "custom":
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
-        else:
+        elif self._tool_type(block) == "function":
             yield self._about(
                 block, "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
             )
@@ -140,10 +136,13 @@ class ResponsesWriter(BlockWriter):
                 return item | {"type": "message", "role": "assistant"}
             return item | {"type": "reasoning", "summary": []}
         offer = self._offers.get(block.name)
-        item |= {"call_id": f"call_{block.key}", "name": offer.name if offer else block.name}
+        item["call_id"] = f"call_{block.key}"
+        if self._tool_type(block) == SEARCH:
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": block.arguments()}
+        item["name"] = offer.declared.name if offer else block.name
         if offer and offer.namespace:
             item["namespace"] = offer.namespace
-        if not self._is_custom(block):
+        if self._tool_type(block) == "function":
             return item | {"type": "function_call", "arguments": block.text}
         text = block.arguments().get("input", "")
         return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else dumps(text)}
@@ -153,8 +152,8 @@ class ResponsesWriter(BlockWriter):
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self._logprobs)}
 
-    def _is_custom(self, block: Block) -> bool:
-        return block.name in self._offers and self._offers[block.name].custom
+    def _tool_type(self, block: Block) -> str:
+        return self._offers[block.name].declared.type if block.name in self._offers else "function"
 
     def _snapshot(self) -> Json:
         return self._head | {"output": list(self._output)}

@@ -1,19 +1,22 @@
 """The Responses API's kinds of tool, each shown to the model as a plain function."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.api.fields import Body, Many, Only, joined
+from mlx_fill.server.api.content import joined
+from mlx_fill.server.api.fields import Body, Many, Only
 from mlx_fill.server.api.limits import at_most, enforce
-from mlx_fill.server.api.tools import Mode, Schema, ToolName, choose
+from mlx_fill.server.api.toolbox import Toolbox
+from mlx_fill.server.api.tools import Mode, Schema, ToolName, among
 from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import ToolChoice
+from mlx_fill.server.prompt.conversation import Message, ToolChoice
 
 SERVED = ("function", "custom", "namespace")
+SEARCH = "tool_search"  # A type of tool, and the name of the function that the model sees for it.
 # The client runs these and waits for their own kinds of call, so leaving them out would strand it.
 BUILT_IN = ("shell", "local_shell", "apply_patch", "computer", "computer_use_preview")
 
@@ -34,10 +37,11 @@ class CallableTool(Body):
     parameters: Schema = Field(default_factory=dict)
     strict: bool = False
     format: InputFormat = InputFormat()
+    defer_loading: bool = False
 
     def tool(self, namespace: str) -> Tool:
-        name = flat_name(namespace, self.name)
-        if self.type == "function":
+        name = SEARCH if self.type == SEARCH else flat_name(namespace, self.name)
+        if self.type != "custom":
             return Tool(name, self.description, self.parameters, self.strict)
         text = {"type": "string", "description": "The tool's whole input, as plain text."}
         grammar = self.format.definition and f"The input follows this {self.format.syntax} grammar:"
@@ -59,16 +63,21 @@ class ResponsesTool(CallableTool):
     type: str = "function"
     name: ToolName = ""
     tools: Annotated[Many[CallableTool], at_most("tools")] = ()
+    execution: str = "server"  # Who runs a tool search.
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.type in BUILT_IN:
-            raise ValueError(f"the built-in tool {self.type!r} is not supported; declare it as a function")
         if self.type in SERVED and not self.name:
             raise ValueError("a tool needs a name")
         return self
 
+    @property
+    def served(self) -> bool:
+        return self.type in SERVED or (self.type == SEARCH and self.execution == "client")
+
     def echo(self) -> Json:
+        if self.type == SEARCH:
+            return self.model_dump(include={"type", "execution", "description", "parameters"})
         if self.type != "namespace":
             return super().echo()
         return super().echo() | {"tools": [tool.echo() for tool in self.tools]}
@@ -81,7 +90,18 @@ def _count_members(tools: Any) -> Any:
     return tools
 
 
-DeclaredTools = Annotated[Many[ResponsesTool], at_most("tools"), BeforeValidator(_count_members)]
+def _not_built_in(tool: ResponsesTool) -> ResponsesTool:
+    if tool.type in BUILT_IN:
+        raise ValueError(f"the built-in tool {tool.type!r} is not supported; declare it as a function")
+    return tool
+
+
+ToolList = Annotated[Many[ResponsesTool], at_most("tools"), BeforeValidator(_count_members)]
+DeclaredTools = Annotated[
+    Many[Annotated[ResponsesTool, AfterValidator(_not_built_in)]],
+    at_most("tools"),
+    BeforeValidator(_count_members),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,18 +109,37 @@ class Offer:
     """A tool as the model sees it, and as the client knows it."""
 
     tool: Tool
-    name: str
+    declared: CallableTool
     namespace: str = ""
-    custom: bool = False
+    deferred: bool = False
 
 
-def offers(declared: Iterable[ResponsesTool]) -> Iterator[Offer]:
+def _offers(declared: Iterable[ResponsesTool]) -> Iterator[Offer]:
     for entry in declared:
         if entry.type == "namespace":
             for member in entry.tools:
-                yield Offer(member.tool(entry.name), member.name, entry.name, member.type == "custom")
-        elif entry.type in SERVED:
-            yield Offer(entry.tool(""), entry.name, custom=entry.type == "custom")
+                yield Offer(
+                    member.tool(entry.name), member, entry.name, entry.defer_loading or member.defer_loading
+                )
+        elif entry.served:
+            yield Offer(entry.tool(""), entry, deferred=entry.defer_loading)
+
+
+class Catalogue:
+    """Every tool that a request and its history declare, by the name that the model calls it."""
+
+    def __init__(self, declared: Sequence[ResponsesTool]) -> None:
+        offers = list(_offers(declared))
+        self.offers = {offer.tool.name: offer for offer in offers}
+        # A hosted search is left out, so nothing would ever load the tools that wait for it.
+        stranded = any(tool.type == SEARCH and not tool.served for tool in declared)
+        deferred = {offer.tool.name for offer in offers if offer.deferred and not stranded}
+        self.toolbox = Toolbox((offer.tool for offer in offers), deferred)
+
+    def define(self, declared: Iterable[ResponsesTool]) -> list[str]:
+        offers = list(_offers(declared))
+        self.offers |= {offer.tool.name: offer for offer in offers}
+        return self.toolbox.define(offer.tool for offer in offers)
 
 
 class ToolReference(Body):
@@ -108,10 +147,36 @@ class ToolReference(Body):
     name: str = ""
     namespace: str = ""
 
-    def names(self, offered: Iterable[Offer]) -> list[str]:
+    def names(self, catalogue: Catalogue) -> list[str]:
         if self.type == "namespace":
-            return [offer.tool.name for offer in offered if offer.namespace == self.name] or [self.name]
+            members = [name for name, offer in catalogue.offers.items() if offer.namespace == self.name]
+            return members or [self.name]
+        if self.type == SEARCH and SEARCH in catalogue.offers:
+            return [SEARCH]
         return [flat_name(self.namespace, self.name)] if self.type in SERVED else []
+
+
+class ToolEntry(Body):
+    definition: ResponsesTool | None = None
+    reference: ToolReference = ToolReference()
+
+    def names(self, catalogue: Catalogue) -> list[str]:
+        return catalogue.define([self.definition]) if self.definition else self.reference.names(catalogue)
+
+
+class ToolUpdate(Body):
+    """What a `configuration_update` item does to the tools."""
+
+    add: Annotated[Many[ToolEntry], at_most("tools")] = ()
+    remove: Annotated[Many[ToolReference], at_most("tools")] = ()
+    replace: Annotated[Many[ToolEntry], at_most("tools")] = ()
+
+    def messages(self, catalogue: Catalogue) -> Iterator[Message]:
+        added = dict.fromkeys(name for entry in (*self.add, *self.replace) for name in entry.names(catalogue))
+        removed = [name for reference in self.remove for name in reference.names(catalogue)]
+        if self.replace:
+            removed += (name for name in catalogue.toolbox.offered if name not in added)
+        return catalogue.toolbox.change(added, removed)
 
 
 class ResponsesToolChoice(ToolReference):
@@ -121,15 +186,12 @@ class ResponsesToolChoice(ToolReference):
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[Many[ToolReference], at_most("tools")] = ()
 
-    def choice(self, offered: list[Offer], parallel: bool) -> ToolChoice:
-        tools = [offer.tool for offer in offered]
+    def choice(self, catalogue: Catalogue, parallel: bool) -> ToolChoice:
         if self.type == "allowed_tools":
-            return choose(
-                tools, self.mode, [name for tool in self.tools for name in tool.names(offered)], parallel
-            )
+            return among(self.mode, (name for tool in self.tools for name in tool.names(catalogue)), parallel)
         if self.type in SERVED:
-            return choose(tools, "required", self.names(offered), parallel=False)
-        return choose(tools, cast(Mode, self.type), None, parallel)
+            return among("required", self.names(catalogue), parallel=False)
+        return ToolChoice(cast(Mode, self.type), parallel=parallel)
 
     def echo(self) -> Json | str:
         if self.type == "allowed_tools":

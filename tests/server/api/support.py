@@ -76,7 +76,7 @@ def events_of(path, lines):
 def streamed(http, path, body):
     response = http.post(path, json=body | {"stream": True})
     assert response.status_code == 200, response.text
-    assert response.text.endswith("data: [DONE]\n\n") == (path not in (RESPONSES, MESSAGES))
+    assert response.text.endswith("data: [DONE]\n\n") == (path != MESSAGES)
     return list(events_of(path, response.iter_lines()))
 
 

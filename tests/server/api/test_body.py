@@ -101,14 +101,6 @@ def test_half_a_surrogate_pair_is_replaced_and_a_whole_one_kept(http, path):
     assert "a\ufffd 🙂 \\ud83d" in rendered(http, path, body)
 
 
-@pytest.mark.parametrize(
-    ("path", "kind"), [(CHAT, "image_url"), (RESPONSES, "input_image"), (MESSAGES, "image")]
-)
-def test_image_is_refused_by_name(http, path, kind):
-    body = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": [{"type": kind}]}]}
-    assert repr(kind) in refusal(http, path, body)["message"]
-
-
 @pytest.mark.parametrize("path", DIALECTS)
 def test_overlong_prompt_gets_the_error_that_agents_compact_on(http, path):
     error = refusal(

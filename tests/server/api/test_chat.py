@@ -121,11 +121,12 @@ def test_stop_string_ends_the_reply(http, keep, expected):
     assert whole(http, CHAT, body)["choices"][0]["message"]["content"] == expected
 
 
-def test_final_assistant_message_is_continued_unless_the_request_says_otherwise(http):
+def test_final_assistant_message_is_continued_only_on_request(http):
     body = asking(CHAT, "One two three")
     body["messages"].append({"role": "assistant", "content": "One two"})
-    assert whole(http, CHAT, body)["choices"][0]["message"]["content"] == " three"
-    for switch in ({"continue_final_message": False}, {"add_generation_prompt": True}):
+    for switch in ({"continue_final_message": True}, {"add_generation_prompt": False}):
+        assert whole(http, CHAT, body | switch)["choices"][0]["message"]["content"] == " three"
+    for switch in ({}, {"continue_final_message": False}, {"add_generation_prompt": True}):
         assert rendered(http, CHAT, body | switch).endswith("One two<|im_end|>\n<|im_start|>assistant\n")
 
 
@@ -184,7 +185,7 @@ def test_constraints_and_sampling_reach_the_conversation():
     [
         ({"stop": 5}, "stop"),
         ({"temperature": -1}, "temperature"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"top_logprobs": 3}, "top_logprobs"),
         ({"tools": TOOLS * 2}, "tools"),

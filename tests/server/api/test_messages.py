@@ -115,12 +115,10 @@ def test_constraints_reach_the_conversation():
 
 
 def test_errors_have_anthropics_shape(http):
-    response = http.post(
-        MESSAGES, json=asking(MESSAGES, tools=[{"type": "web_search_20250305", "name": "s"}])
-    )
+    response = http.post(MESSAGES, json=asking(MESSAGES, tools=[{"type": "bash_20250124", "name": "bash"}]))
     assert (response.status_code, response.json()["type"]) == (400, "error")
     assert response.json()["error"]["type"] == "invalid_request_error"
-    assert "web_search_20250305" in response.json()["error"]["message"]
+    assert "bash_20250124" in response.json()["error"]["message"]
 
 
 def test_thread_is_refused_with_the_code_that_the_sdk_falls_back_on(http):

@@ -6,7 +6,6 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import pytest
 
@@ -19,7 +18,7 @@ from mlx_fill.server.api.generation import Generation
 from mlx_fill.server.api.limits import LIMITS
 from mlx_fill.server.api.messages import reply as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
-from mlx_fill.server.api.responses import history as responses
+from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.engine.job import Finish, Tally, Update
 from tests.server.api.support import (
@@ -153,7 +152,7 @@ def test_client_that_never_reads_is_cut_off():
         (
             RESPONSES,
             ResponsesRequest,
-            partial(responses.exchange, store=responses.new_store()),
+            Responses(backend=None).exchange,
             '"completed"',
             "response.incomplete",
         ),

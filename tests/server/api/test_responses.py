@@ -5,7 +5,8 @@ from itertools import groupby
 import pytest
 from openai.types.responses import Response
 
-from mlx_fill.server.api.responses.history import new_store
+from mlx_fill.server.api.limits import RequestLimits
+from mlx_fill.server.api.responses.store import Store
 from tests.server.api.support import (
     CHAT,
     RESPONSES,
@@ -104,13 +105,13 @@ def test_response_that_was_not_stored_cannot_be_continued(http):
     assert (error["param"], error["code"]) == ("previous_response_id", "previous_response_not_found")
 
 
-@pytest.mark.parametrize("store", [new_store(most_entries=2), new_store(most_bytes=8)])
-def test_store_drops_the_least_recently_used(store):
-    store.put("a", (b"1234",))
-    store.put("b", (b"12", b"34"))
-    store.get("a")
-    store.put("c", (b"1",))
-    assert [store.get(key) for key in "abc"] == [(b"1234",), None, (b"1",)]
+@pytest.mark.parametrize("limits", [RequestLimits(stored_responses=2), RequestLimits(stored_bytes=60)])
+def test_store_drops_the_least_recently_used(limits):
+    store = Store(limits)
+    for name in "abc":
+        store.keep(b"[]", {"id": name, "output": []})
+        store.history("a")
+    assert [store.history(name) for name in "abc"] == [[], None, []]
 
 
 def test_custom_tool_takes_plain_text_and_replays(http):
@@ -168,7 +169,6 @@ def test_logprobs_come_when_included(http):
     [
         ({"input": []}, "input"),
         ({"input": [{"content": "Whose?"}]}, "input"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"tools": [CLOCK | {"tools": [{"name": "now"}] * 600}] * 2}, "tools"),

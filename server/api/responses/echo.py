@@ -1,0 +1,40 @@
+"""The fields in which a response repeats its request. The Open Responses schema requires every one."""
+
+from mlx_fill.server.api.answers import AnswerFormat
+from mlx_fill.server.api.responses.request import ResponsesRequest
+from mlx_fill.server.api.wire import Json
+
+EFFORTS = ("none", "low", "medium", "high", "xhigh")  # The schema allows no other word.
+
+
+def echo(request: ResponsesRequest) -> Json:
+    effort = request.effort()
+    return {
+        "instructions": request.instructions,
+        "previous_response_id": request.previous_response_id,
+        "store": request.store,
+        "metadata": request.metadata,
+        "safety_identifier": request.safety_identifier,
+        "prompt_cache_key": request.prompt_cache_key,
+        "temperature": 1.0 if request.temperature is None else request.temperature,
+        "top_p": 1.0 if request.top_p is None else request.top_p,
+        "presence_penalty": request.presence_penalty,
+        "frequency_penalty": request.frequency_penalty,
+        "top_logprobs": request.top_logprobs,
+        "max_output_tokens": request.max_output_tokens,
+        "reasoning": {"effort": effort if effort in EFFORTS else None, "summary": None},
+        "text": {"format": _format(request.text.format)},
+        "tools": [tool.echo() for tool in request.tools if tool.served],
+        "tool_choice": request.tool_choice.echo(),
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "max_tool_calls": request.max_tool_calls,
+        "truncation": "disabled",
+        "background": False,
+        "service_tier": "default",
+    }
+
+
+def _format(answer: AnswerFormat | None) -> Json:
+    if answer and answer.type == "json_schema":
+        return answer.model_dump(by_alias=True)
+    return {"type": answer.type if answer else "text"}
