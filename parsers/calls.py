@@ -1,12 +1,13 @@
 """Reads one section of calls, from its opener to its closing markup."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from mlx_fill.configs.format import Envelope
 from mlx_fill.parsers.events import Event
-from mlx_fill.parsers.literals import LiteralReader, LiteralSyntax
+from mlx_fill.parsers.literals import JSON, LiteralReader, LiteralSyntax
 from mlx_fill.parsers.scanner import Broken, Scanner, Step
 from mlx_fill.parsers.schema import NO_SCHEMA, Schema
 from mlx_fill.parsers.syntax import Form, Syntax
@@ -16,6 +17,14 @@ from mlx_fill.parsers.writer import CallWriter, Writer
 
 _BETWEEN_CALLS = re.compile(r"[\s,;}]*")  # A brace too many is a common slip.
 _BARE_EXTRAS = ("type", "id")
+
+
+class _Unsettled(NamedTuple):
+    """A call whose brackets have closed. They may yet prove to be the text of a string with a loose quote."""
+
+    call: CallWriter
+    start: int
+    end: int
 
 
 class CallReader:
@@ -28,6 +37,7 @@ class CallReader:
         self.call: CallWriter | None = None
         self.inside = False
         self.named = False  # Whether this section has named a tool, declared or not.
+        self.closed = False  # Whether this section's closing marker was there.
         self.strays: list[str] = []  # The section's text that is no call.
         self._scan = scan
         self._syntax = syntax
@@ -35,13 +45,14 @@ class CallReader:
         self._by_key = by_key
         self._bare = False
         self._stray_start: int | None = None
+        self._unsettled: _Unsettled | None = None
 
-    def read(self, bare: bool) -> Step[None]:
+    def read(self, bare: bool, forms: Sequence[Form] = ()) -> Step[None]:
         """Read from an opener, as far as the text is calls. It may be no further than the opener."""
         scan = self._scan
         start = furthest = scan.tell()
-        self.inside, self.named, self.strays, self._bare = True, False, [], bare
-        for form in self._syntax.forms:
+        self.inside, self.named, self.closed, self.strays, self._bare = True, False, False, [], bare
+        for form in forms or self._syntax.forms:
             scan.seek(start)
             scan.starved, self._stray_start = False, start
             with suppress(Broken):
@@ -52,11 +63,30 @@ class CallReader:
         else:
             scan.seek(furthest)
         undeclared = self.call and self.call.name is not None and not self.call.tool
-        if scan.starved and not undeclared and (self.named or not bare):
+        cut_off = scan.starved and not undeclared and (self.named or not bare)
+        self.inside, self.call = False, None
+        if self._unsettled:
+            self._settle(complete=not (yield from self._string_goes_on(form, self._unsettled.end)))
+        if cut_off:
             scan.skip_rest()  # A call that was cut off is not an answer.
         else:
             self._keep_stray()
-        self.inside, self.call = False, None
+
+    def _settle(self, complete: bool = True) -> None:
+        if self._unsettled:
+            self._unsettled.call.close(complete)
+            if not complete:
+                self.completed -= 1
+                self._stray_start = self._unsettled.start
+        self._unsettled = None
+
+    def _string_goes_on(self, form: Form, end: int) -> Step[bool]:
+        """Whether the text from a call's `end` to the next markup reads as the rest of one of its strings."""
+        scan, here, pieces = self._scan, self._scan.tell(), list[str]()
+        scan.seek(end)
+        found = yield from scan.until(form.aftermath, pieces.append)
+        scan.seek(here)
+        return bool(found and found.kind == "string_end") or '"' in "".join(pieces).partition("\n")[0]
 
     def _keep_stray(self) -> None:
         if self._stray_start is not None:
@@ -92,7 +122,10 @@ class CallReader:
             end = scan.tell()
             if form.section_close:
                 yield from scan.run()
-        if not (yield from scan.take(form.section_close)):
+        if (yield from scan.take(form.section_close)):
+            self._settle()
+            self.closed = True
+        else:
             scan.seek(end)
 
     def _call(self, form: Form) -> Step[bool]:
@@ -113,7 +146,10 @@ class CallReader:
             call.close(complete=False)
             self.started += call.started
             raise
-        call.close(complete=True)
+        if call.started and not form.close and isinstance(form.reader, LiteralSyntax):
+            self._unsettled = _Unsettled(call, self._stray_start or 0, self._scan.tell())
+        else:
+            call.close(complete=True)
         self.started += call.started
         self.completed += call.started
         self.call = None
@@ -133,24 +169,28 @@ class CallReader:
         if self._bare and not (call.tool or self.named):
             raise Broken
         self.named = True
+        self._settle()
 
     def _arguments(self, form: Form, call: CallWriter) -> Step[None]:
+        scan, schema = self._scan, _schema(call)
         if isinstance(form.reader, TagSyntax):
-            schema = Schema.of(call.tool.parameters) if call.tool else NO_SCHEMA
-            return (yield from TagReader(self._scan, form.reader, call, schema).arguments())
-        yield from self._scan.run()
-        if (yield from self._scan.peek(form.close)):
+            return (yield from TagReader(scan, form.reader, call, schema, self._tools).arguments())
+        yield from scan.run()
+        if (yield from scan.peek(form.close)):
             return call.write("{}")
-        return (yield from LiteralReader(self._scan, form.reader, call).arguments())
+        yield from LiteralReader(scan, form.reader, call).arguments(schema)
+        return call.write("}")
 
     def _envelope(self, form: Form, keys: Envelope, syntax: LiteralSyntax, call: CallWriter) -> Step[None]:
         scan = self._scan
         reader = LiteralReader(scan, syntax, call)
+        early = Writer(call.decode)  # Arguments before the name wait for the schema that types them.
         first, has_arguments, has_others = True, False, False
         yield from reader.expect("{")
         while True:
             if has_arguments and call.name and (yield from scan.run()) not in (",", "}"):
-                return (yield from self._expect_end(form))  # Only the envelope's brace is missing.
+                yield from self._expect_end(form)  # Only the envelope's brace is missing.
+                break
             if not (yield from reader.more("}", first)):
                 break
             first = False
@@ -158,20 +198,36 @@ class CallReader:
             yield from reader.expect(":")
             if key in keys.name_key and call.name is None:
                 self._name(call, (yield from reader.text()) or "")
+                if has_arguments:
+                    again = Scanner.over("".join(early.pieces) + "}")
+                    yield from LiteralReader(again, JSON, call).arguments(_schema(call))
             elif key in keys.arguments_key and not has_arguments:
                 has_arguments = True
-                yield from reader.arguments()
+                out = early if call.name is None else call
+                yield from LiteralReader(scan, syntax, out).arguments(_schema(call))
             elif key is None or (self._bare and not has_arguments and key not in _BARE_EXTRAS):
                 raise Broken
+            elif has_arguments and _is_late_argument(key, keys, call):
+                yield from reader.argument(key, _schema(call))
             else:
                 has_others = has_others or key not in (keys.id_key, *_BARE_EXTRAS)
                 yield from LiteralReader(scan, syntax, Writer()).value()
         # Other keys in place of the arguments are arguments gone astray. The call must not run without.
         if call.name is None or (not has_arguments and (has_others or self._bare)):
             raise Broken
-        return call.write("" if has_arguments else "{}")
+        return call.write("}" if has_arguments else "{}")
 
     def _expect_end(self, form: Form) -> Step[None]:
         """Where a call's own closing markup is missing, what follows must show that the call is over."""
         if not ((yield from self._scan.finished()) or (yield from self._scan.peek(form.after))):
             raise Broken
+
+
+def _schema(call: CallWriter) -> Schema:
+    return Schema.of(call.tool.parameters) if call.tool else NO_SCHEMA
+
+
+def _is_late_argument(key: str, keys: Envelope, call: CallWriter) -> bool:
+    """Whether a key after the arguments is one of them, left outside by a brace that came too soon."""
+    taken = (*keys.name_key, *keys.arguments_key, keys.id_key, *_BARE_EXTRAS, *call.ended)
+    return key not in taken and key in _schema(call).keys().declared

@@ -1,6 +1,6 @@
 """The reader of JSON and its relatives: Python's literals, and literals with a string marker of their own.
 
-It streams, and writes valid JSON whatever it reads.
+It streams, and writes valid JSON whatever it reads. A value takes its schema's type where that loses nothing.
 """
 
 import math
@@ -13,6 +13,7 @@ from mlx_fill.configs.format import Literals
 from mlx_fill.parsers.alphabet import has_control
 from mlx_fill.parsers.markers import CONTROL, Markers
 from mlx_fill.parsers.scanner import Broken, Scanner, Step
+from mlx_fill.parsers.schema import NO_SCHEMA, Schema, admits
 from mlx_fill.parsers.writer import Writer, quoted
 
 MAX_DEPTH = 100
@@ -23,6 +24,10 @@ _LOOSE_NUMBER = re.compile(r"[-+]?((0|[1-9](_?[0-9])*)(\.[0-9]*)?|\.[0-9]+)([eE]
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_VALUE = re.compile(rf"[^,\]}})<\n{CONTROL}]*")
 _NOTHING = re.compile("")
+# What a quotation may begin with, and nothing that follows a string can.
+_QUOTATION_START = re.compile(r"[\w$/.~%*#@({-]")
+# A quote that could as well end a key, or the last value of an object.
+_STRUCTURAL_QUOTE = Markers(quote=['" :', '" }'])
 
 
 class LiteralSyntax:
@@ -51,22 +56,31 @@ class LiteralSyntax:
             self.outer_ends[quote] = Markers(end=[f"' {mark}" for mark in follows], escape=["\\"])
 
 
-def python_to_json(text: str, syntax: LiteralSyntax) -> str | None:
-    """The JSON for a whole text that is one literal, or None."""
-    scan, out = Scanner(), Writer()
-    scan.feed(text)
-    scan.end(truncated=False)
+JSON = LiteralSyntax()
+
+
+def literal_to_json(
+    text: str, syntax: LiteralSyntax = JSON, schema: Schema = NO_SCHEMA, depth: int = 1
+) -> str:
+    """The JSON for a whole text that is one literal, or ""."""
+    scan, out = Scanner.over(text), Writer()
 
     def read() -> Step[None]:
-        yield from LiteralReader(scan, syntax, out).value()
+        yield from LiteralReader(scan, syntax, out).value(schema, depth)
         if not (yield from scan.finished()):
             raise Broken
 
     try:
         next(read(), None)
     except Broken:
-        return None
+        return ""
     return "".join(out.pieces)
+
+
+def _kind(value: str) -> str:
+    """The type of a value that a reader has written."""
+    kinds = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
+    return kinds.get(value[0]) or ("integer" if value.lstrip("-").isdigit() else "number")
 
 
 class LiteralReader:
@@ -75,36 +89,56 @@ class LiteralReader:
         self._syntax = syntax
         self._out = out
 
-    def arguments(self) -> Step[None]:
-        """Read a call's arguments: an object, or else a string that holds one, or null."""
+    def arguments(self, schema: Schema) -> Step[None]:
+        """Read a call's arguments: an object, or else a string that holds one, or null.
+
+        The caller writes the closing brace, since it may find more arguments.
+        """
         opening, closing = tuple(self._syntax.brackets)
         if (yield from self._scan.run()) == opening:
-            return (yield from self._object(closing, self._syntax.assign, depth=0))
+            return (yield from self._members(closing, self._syntax.assign, schema, depth=0))
         if (text := (yield from self.text())) is None:
             if (yield from self._word(_WORD)) not in ("null", "None"):
                 raise Broken
             text = ""
-        inner = python_to_json(text.strip() or "{}", self._syntax)
-        if not inner or not inner.startswith("{"):
+        inner = literal_to_json(text.strip() or "{}", self._syntax)
+        if not inner.startswith("{"):
             raise Broken
-        return self._out.write(inner)
+        return (yield from LiteralReader(Scanner.over(inner), JSON, self._out).arguments(schema))
 
-    def value(self, depth: int = 1) -> Step[None]:
-        first = yield from self._scan.run()
+    def argument(self, key: str, schema: Schema) -> Step[None]:
+        """Read the value of one of the call's arguments."""
+        out = self._out
+        out.key = key
+        out.write(f"{', ' if out.ended else ''}{quoted(key)}: ")
+        out.begin_value()
+        yield from self.value(schema.member(key), in_object=True)
+        out.end_value()
+
+    def value(self, schema: Schema = NO_SCHEMA, depth: int = 1, in_object: bool = False) -> Step[None]:
+        first, out = (yield from self._scan.run()), self._out
         if depth > MAX_DEPTH:
             raise Broken
         if first == "{":
-            yield from self._object("}", ":", depth)
+            yield from self._members("}", ":", schema, depth)
+            out.write("}")
         elif first in ("[", "("):
-            yield from self._array("]" if first == "[" else ")", depth)
+            yield from self._array("]" if first == "[" else ")", schema, depth)
         elif quote := (yield from self._open_quote(first)):
-            self._out.write('"')
-            ends = self._syntax.outer_ends if depth == 1 else self._syntax.ends
-            yield from self._string(quote, ends[quote], self._out.write_characters)
-            self._out.write('"')
+            ends = (self._syntax.outer_ends if depth == 1 else self._syntax.ends)[quote]
+            # In a list, no key shows whether a loose quote divides two items.
+            quotations = in_object and quote == '"'
+            if (types := schema.types()) and "string" not in types:
+                pieces: list[str] = []
+                yield from self._string(quote, ends, pieces.append, quotations)
+                out.write(_unquoted(out.decode("".join(pieces)), schema, depth))
+            else:
+                out.write('"')
+                yield from self._string(quote, ends, out.write_characters, quotations)
+                out.write('"')
         else:
             word = yield from self._word(_BARE_VALUE if self._syntax.raw else _WORD)
-            self._out.write(self._scalar(word))
+            out.write(self._scalar(word, schema.types()))
 
     def text(self) -> Step[str | None]:
         """Read a whole string, if one stands here."""
@@ -129,7 +163,7 @@ class LiteralReader:
         self._scan.skip(closing)
         return False
 
-    def _object(self, closing: str, assign: str, depth: int) -> Step[None]:
+    def _members(self, closing: str, assign: str, schema: Schema, depth: int) -> Step[None]:
         out, first = self._out, True
         self._scan.skip("{")
         out.write("{")
@@ -141,23 +175,21 @@ class LiteralReader:
             if depth == 0:
                 out.key = key
             yield from self.expect(assign)
-            out.write(f"{'' if first else ', '}{quoted(key)}: ")
             if depth == 0:
-                out.begin_value()
-            yield from self.value(depth + 1)
-            if depth == 0:
-                out.end_value()
+                yield from self.argument(key, schema)
+            else:
+                out.write(f"{'' if first else ', '}{quoted(key)}: ")
+                yield from self.value(schema.member(key), depth + 1, in_object=True)
             first = False
-        out.write("}")
 
-    def _array(self, closing: str, depth: int) -> Step[None]:
-        first = True
+    def _array(self, closing: str, schema: Schema, depth: int) -> Step[None]:
+        count = 0
         self._scan.skip("[")
         self._out.write("[")
-        while (yield from self.more(closing, first)):
-            self._out.write("" if first else ", ")
-            yield from self.value(depth + 1)
-            first = False
+        while (yield from self.more(closing, first=not count)):
+            self._out.write(", " if count else "")
+            yield from self.value(schema.item(count), depth + 1)
+            count += 1
         self._out.write("]")
 
     def _open_quote(self, first: str) -> Step[str]:
@@ -170,12 +202,31 @@ class LiteralReader:
             return first
         return found.text if found else ""
 
-    def _string(self, quote: str, ends: Markers, sink: Callable[[str], None]) -> Step[None]:
-        while found := (yield from self._scan.until(ends, sink)):
-            if found.kind == "end":
-                return self._scan.skip(quote)
-            self._scan.skip(found.text)
-            sink((yield from self._escape()))
+    def _string(
+        self, quote: str, ends: Markers, sink: Callable[[str], None], quotations: bool = False
+    ) -> Step[None]:
+        """With `quotations`, a pair of unescaped quotes is part of the string, unless that is in doubt."""
+        scan, last, in_quotation = self._scan, "", False
+
+        def write(text: str) -> None:
+            nonlocal last
+            last = text[-1:] or last
+            sink(text)
+
+        while found := (yield from scan.until(ends, write)):
+            if found.kind == "escape":
+                scan.skip(found.text)
+                write((yield from self._escape()))
+                continue
+            if in_quotation and (yield from scan.peek(_STRUCTURAL_QUOTE)):
+                raise Broken
+            scan.skip(quote)
+            if not in_quotation:
+                may_open = quotations and not last.isalnum()
+                if not (may_open and _QUOTATION_START.match((yield from scan.run(_NOTHING)))):
+                    return
+            in_quotation = not in_quotation
+            write(quote)
         raise Broken
 
     def _escape(self) -> Step[str]:
@@ -215,16 +266,32 @@ class LiteralReader:
             raise Broken
         return word
 
-    def _scalar(self, word: str) -> str:
-        for spellings in _CONSTANTS:
-            if word in spellings:
-                return spellings[0]
-        if _LOOSE_NUMBER.fullmatch(word):
-            if not math.isfinite(float(word)):
+    def _scalar(self, word: str, types: frozenset[str]) -> str:
+        value = _constant_or_number(word)
+        if not value:
+            # Models often forget a string marker that is all their own, and the quotes around 0071 or 1.2.3.
+            if self._syntax.raw or ("string" in types and word[0].isdigit()):
                 return quoted(word)
-            if _JSON_NUMBER.fullmatch(word):
-                return word
-            return str(float(word) if set(word) & set(".eE") else int(word))
-        if self._syntax.raw:  # Models often forget a string marker that is all their own.
+            raise Broken
+        if "string" in types and value != "null" and not admits(types, _kind(value)):
             return quoted(word)
-        raise Broken
+        return value
+
+
+def _constant_or_number(word: str) -> str:
+    for spellings in _CONSTANTS:
+        if word in spellings:
+            return spellings[0]
+    if not _LOOSE_NUMBER.fullmatch(word):
+        return ""
+    if not math.isfinite(float(word)):
+        return quoted(word)
+    if _JSON_NUMBER.fullmatch(word):
+        return word
+    return str(float(word) if set(word) & set(".eE") else int(word))
+
+
+def _unquoted(text: str, schema: Schema, depth: int) -> str:
+    """For a string where the schema allows none: the value that it spells, if that is allowed."""
+    value = literal_to_json(text, JSON, schema, depth + 1) if text.strip()[:1] not in "\"'" else ""
+    return value if value and admits(schema.types(), _kind(value)) else quoted(text)

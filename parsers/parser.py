@@ -1,12 +1,21 @@
 """The parser: feed it a model's text, in pieces of any size, and get events."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from mlx_fill.configs.format import Format, Thinking
-from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position, Reasoning, Text
+from mlx_fill.parsers.events import (
+    ArgumentsDelta,
+    CallEnd,
+    CallStart,
+    Event,
+    Position,
+    Reasoning,
+    Section,
+    Text,
+)
 from mlx_fill.parsers.message import Message, collect
 from mlx_fill.parsers.stops import Stops
 from mlx_fill.parsers.syntax import Mode, compile_syntax
@@ -44,8 +53,9 @@ class Parser:
     ) -> None:
         self._syntax = compile_syntax(format or _RAW, special, bool(tools))
         self._special = special
-        self._stops = Stops(stop, keep_stop) if any(stop) else None
+        self._stops = Stops(stop, keep_stop, self._read, self._stop_counts) if any(stop) else None
         self._finished = False
+        self._past_calls = self._past_completed = 0  # The prompt's own, which are not the reply's.
         by_name = {tool.name: tool for tool in tools}
         self._turn = Turn(self._syntax, by_name, in_reasoning and bool(format), trim and bool(format), by_key)
         self._steps = self._turn.run()
@@ -55,6 +65,8 @@ class Parser:
     @property
     def position(self) -> Position:
         position = self._turn.position
+        if self._past_completed:
+            position = replace(position, calls=max(position.calls - self._past_completed, 0))
         # Text that may begin a stop string has not been read yet.
         return replace(position, proven=False) if self._stops and self._stops.held else position
 
@@ -74,8 +86,7 @@ class Parser:
         if not self._stops:
             self._read(text, special)
             return self._drain()
-        for piece in self._stops.feed(text, special):
-            self._read(*piece)
+        self._stops.feed(text, special)
         return self.finish() if self.stopped else self._drain()
 
     def finish(self, truncated: bool = False) -> list[Event]:
@@ -84,8 +95,7 @@ class Parser:
             return []
         self._finished = True
         if self._stops and not self.stopped:
-            for piece in self._stops.feed("", False, last=True):
-                self._read(*piece)
+            self._stops.feed("", False, last=True)
         if self.stopped:
             truncated = not self._syntax.closers.whole.search(self._syntax.alphabet.encode(self.stopped))
         self._turn.scan.end(truncated)
@@ -99,8 +109,21 @@ class Parser:
         self._turn.scan.feed(text)
         next(self._steps, None)
 
+    def _stop_counts(self, stop: str, ahead: str, last: bool) -> bool | None:
+        """No stop counts in reasoning, in its markers, or in the whitespace that frames it."""
+        turn, syntax = self._turn, self._syntax
+        if turn.position.section is Section.REASONING or (stop.isspace() and turn.awaits_answer):
+            return False
+        if not (turn.may_reason and syntax.reasoning_start):
+            return True
+        opening = syntax.reasoning_start.whole if last else syntax.reasoning_start.growing
+        match = opening.match(turn.scan.unread + syntax.alphabet.encode(ahead))
+        return None if match and match.lastgroup == "open" else not match
+
     def _drain(self) -> list[Event]:
         events = self._turn.events
+        if self._past_calls:
+            events[:] = _renumbered(events, self._past_calls)
         drained = _merged(events) if len(events) > 1 else events.copy()
         events.clear()
         return drained
@@ -112,16 +135,16 @@ class Parser:
         marker = syntax.prose[Mode.DROPPED].growing.search(tail)
         start = marker.start() if marker and not tail[: marker.start()].endswith("`") else len(tail)
         turn.channel.write(_TURN_HEADER.sub("", syntax.alphabet.decode(tail[:start]), count=1))
+        turn.in_prompt = True
         self._read(tail[start:])
         turn.scan.floor = len(tail) - start
-        turn.content.forget()
-        turn.reasoning.forget()
+        turn.leave_prompt()
         # A call that the prompt has begun is reported whole, or its deltas would not be JSON.
         begun = [place for place, event in enumerate(turn.events) if isinstance(event, CallStart)]
-        still_open = begun and not any(isinstance(event, CallEnd) for event in turn.events[begun[-1] :])
+        call = turn.calls.call
+        still_open = bool(call and call.started and turn.calls.events is turn.events)
         del turn.events[: begun[-1] if still_open else None]
-        if not turn.calls.call:
-            turn.calls.started = turn.calls.completed = 0
+        self._past_calls, self._past_completed = len(begun) - still_open, turn.position.calls
 
 
 def parse(
@@ -136,6 +159,14 @@ def parse(
     """Read a whole reply."""
     parser = Parser(format, tools, prompt_tail=prompt_tail, in_reasoning=in_reasoning)
     return collect(parser.feed(text) + parser.finish(truncated))
+
+
+def _renumbered(events: list[Event], past_calls: int) -> Iterator[Event]:
+    for event in events:
+        if not isinstance(event, CallStart | ArgumentsDelta | CallEnd):
+            yield event
+        elif event.index >= past_calls:
+            yield replace(event, index=event.index - past_calls)
 
 
 def _merged(events: list[Event]) -> list[Event]:

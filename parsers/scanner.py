@@ -31,6 +31,18 @@ class Scanner:
         self._text = ""
         self._at = 0
 
+    @classmethod
+    def over(cls, text: str) -> "Scanner":
+        """For a whole text. No step over it ever waits."""
+        scan = cls()
+        scan.feed(text)
+        scan.end(truncated=False)
+        return scan
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
     def feed(self, text: str) -> None:
         if self._at:
             self._past.append(self._text[: self._at])

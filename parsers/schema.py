@@ -44,6 +44,10 @@ def argument_keys(tool_parameters: Node) -> Keys:
     return Schema.of(tool_parameters).keys()
 
 
+def admits(types: frozenset[str], kind: str) -> bool:
+    return kind in types or (kind == "integer" and "number" in types)
+
+
 def type_of(value: object) -> str:
     kinds = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
     return kinds.get(type(value), "null")
@@ -76,6 +80,9 @@ class Schema:
         return self._inner(own)
 
     def types(self) -> frozenset[str]:
+        if self.node is None:
+            return frozenset()
+
         def both(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
             integers = {"integer"} if "number" in a | b and "integer" in a | b else set()
             return (a & b) | integers if a and b else a | b
@@ -108,6 +115,9 @@ class Schema:
         )
 
     def _inner(self, own: Callable[[Node], object]) -> "Schema":
+        if self.node is None:
+            return self
+
         def join(keyword: str) -> Callable[[object, object], object]:
             return lambda a, b: b if a is None or a is b else a if b is None else {keyword: [a, b]}
 

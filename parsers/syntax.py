@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags
+from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags, Wrapper
 from mlx_fill.parsers.alphabet import Alphabet
-from mlx_fill.parsers.literals import LiteralSyntax
+from mlx_fill.parsers.literals import JSON, LiteralSyntax
 from mlx_fill.parsers.markers import Markers, opener, through
 from mlx_fill.parsers.tags import TagSyntax
 
@@ -23,10 +23,15 @@ class Mode(Enum):
     DROPPED = auto()
 
 
+# What a model of any format may write in place of its own markup.
+_FENCED = Calls(section=Wrapper(open=("``` json", "``` JSON", "```"), close=("```",)), arguments=Envelope())
+
+
 class Form:
     """One way to write calls."""
 
-    def __init__(self, calls: Calls, ends: Iterable[str]) -> None:
+    def __init__(self, calls: Calls, ends: Iterable[str], others: Iterable[str] = ()) -> None:
+        """`others` are the markers of the turn's other parts."""
         section, arguments = calls.section, calls.arguments
         heads = [opener(marker) for marker in calls.open]
         self.calls = calls
@@ -46,21 +51,33 @@ class Form:
         self.start = Markers(start=starts or ["{"])
         after = [*section.close, *ends]
         self.after = Markers(after=[*after, *self.openers, *heads])
+        # After a call with no closing marker: more markup, or a second end for a string that seemed over.
+        keys = (*arguments.name_key, arguments.id_key, "type") if isinstance(arguments, Envelope) else ()
+        next_call = [f'{{ "{key}"' for key in keys if key] + [
+            f"{calls.separator} {marker}" for marker in calls.open if calls.separator and not opener(marker)
+        ]
+        brackets = "}]" + (arguments.brackets[1] if isinstance(arguments, Literals) else "")
+        self.aftermath = Markers(
+            markup=[*after, *self.openers, *heads, *next_call, *others],
+            string_end=[f'" {bracket}' for bracket in brackets] + ["' }"],
+        )
         self.reader: TagSyntax | LiteralSyntax
         if isinstance(arguments, Tags):
-            self.reader = TagSyntax(arguments, calls.escaped, calls.close, after)
+            self.reader = TagSyntax(arguments, calls, after)
         elif isinstance(arguments, Literals):
             self.reader = LiteralSyntax(arguments, [*calls.close, *after])
         else:
-            self.reader = LiteralSyntax()
+            self.reader = JSON
 
 
 class Syntax:
     def __init__(self, format: Format, special: frozenset[str], has_tools: bool) -> None:
         self.alphabet = Alphabet(strings_of(format), special)
         self.format = format = self._encoded(format)
-        self.forms = [Form(calls, format.end) for calls in format.calls if has_tools]
         reasoning, content, cite, search = format.reasoning, format.content, format.citations, format.search
+        parts = [*format.skip, *reasoning.open, *reasoning.close, *content.open]
+        self.forms = [Form(calls, format.end, parts) for calls in format.calls if has_tools]
+        self.fenced = Form(_FENCED, format.end)
 
         openers = [marker for form in self.forms for marker in form.openers]
         always = {"end": format.end, "skip": format.skip, "content": content.open, "call": openers}
@@ -84,6 +101,8 @@ class Syntax:
         self.ends = Markers(end=format.end)
         closers = [marker for calls in format.calls for marker in (*calls.close, *calls.section.close)]
         self.closers = Markers(close=[*closers, *format.end])
+        self.answer_end = Markers(end=[*format.end, *content.close])
+        self.reasoning_start = Markers(open=reasoning.open)
         self.reasoning_end = Markers(close=reasoning.close)
 
     def _encoded(self, value: Any) -> Any:

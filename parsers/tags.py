@@ -1,9 +1,10 @@
 """The reader of arguments that are written as tags, flat or nested."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from mlx_fill.configs.format import Tags
+from mlx_fill.configs.format import Calls, Tags
+from mlx_fill.parsers.alphabet import has_control
 from mlx_fill.parsers.literals import MAX_DEPTH
 from mlx_fill.parsers.markers import Found, Markers, opener, through
 from mlx_fill.parsers.scanner import Broken, Scanner, Step
@@ -23,15 +24,17 @@ def unescape(text: str, escaped: str) -> str:
 
 
 class TagSyntax:
-    """`call_close` ends the arguments. So do the markers in `after`, if the model leaves it out."""
+    """The call's close ends the arguments. So do the markers in `after`, if the model leaves it out."""
 
-    def __init__(self, tags: Tags, escaped: str, call_close: Sequence[str], after: Sequence[str]) -> None:
+    def __init__(self, tags: Tags, calls: Calls, after: Sequence[str]) -> None:
         self.tags = tags
-        self.escaped = escaped
+        self.escaped = calls.escaped
+        self.section_open = Markers(open=calls.section.open)
+        self.call_open = Markers(open=calls.open)
         self.separator = Markers(separator=[tags.separator])
         self.key = Markers(key=[through(marker, "{key}") for marker in tags.key])
         self.open = Markers(open=tags.open)
-        stop = [*call_close, *after]
+        stop = [*calls.close, *after]
         self.outer = Markers(stop=stop, key=tags.key, open=tags.open)
         self.inner = Markers(close=tags.close, item=tags.item, key=tags.key)
         keys = [opener(marker) for marker in tags.key]
@@ -71,7 +74,10 @@ class _Framed:
 
 
 class TagReader:
-    def __init__(self, scan: Scanner, syntax: TagSyntax, out: Writer, schema: Schema) -> None:
+    def __init__(
+        self, scan: Scanner, syntax: TagSyntax, out: Writer, schema: Schema, tools: Container[str] = ()
+    ) -> None:
+        self._tools = tools
         self._scan = scan
         self._syntax = syntax
         self._tags = syntax.tags
@@ -212,14 +218,22 @@ class TagReader:
         return not following or following.kind == "open"
 
     def _close_was_forgotten(self, found: Found, value: _Framed) -> Step[bool]:
-        """True at a line that opens another declared argument, or at closing markup that ends the turn."""
+        """True where another declared argument opens, or at closing markup before a call or the end."""
+        scan, syntax = self._scan, self._syntax
         if found.kind == "key":
             key = self._key(found)
-            unused = key != self._out.key and key not in self._out.ended
-            return value.at_line_start and unused and key in self._schema.keys().declared
-        for _ in range(3):  # The call's, the section's and the turn's.
-            if (yield from self._scan.finished()):
+            if key == self._out.key or key in self._out.ended or key not in self._schema.keys().declared:
+                return False
+            if value.at_line_start or has_control(found.text):
                 return True
-            if not (yield from self._scan.take(self._syntax.closers)):
+            yield from scan.run()
+            return bool((yield from scan.peek(syntax.open)))
+        for _ in range(3):  # The call's, the section's and the turn's.
+            if (yield from scan.finished()):
+                return True
+            if not (yield from scan.take(syntax.closers)):
                 break
-        return False
+        yield from scan.take(syntax.section_open)
+        yield from scan.run()
+        call = yield from scan.peek(syntax.call_open)
+        return call is not None and unescape(call.slots["name"], syntax.escaped) in self._tools

@@ -34,7 +34,13 @@ class Turn:
         self.calls = CallReader(self.scan, syntax, tools, self.events, by_key)
         self.content = Channel(self.events, Text, trim)
         self.reasoning = Channel(self.events, Reasoning, trim)
+        self.in_prompt = False  # Whether the text being read is the prompt's.
         self._syntax = syntax
+        # No grammar watches a fence, so a strict tool's schema could not be kept there.
+        loose = {name: tool for name, tool in tools.items() if not tool.strict}
+        self._fenced = CallReader(self.scan, syntax, loose, [], by_key) if loose and syntax.forms else None
+        self._in_fence = False
+        self._has_reasoned = False
         self._mode = Mode.REASONING if in_reasoning else Mode.FRESH
         self._fallback: list[str] = []
         self._query: list[str] = []
@@ -56,7 +62,7 @@ class Turn:
         completed = calls.completed if self._drafts is None else self._drafts
         if self._mode is Mode.REASONING and (self._drafts is not None or not calls.inside):
             return Position(Section.REASONING, calls=completed)
-        proven = not (self._spoiled or calls.strays or self.content.quoting.quoted)
+        proven = not (self._spoiled or calls.strays or self._in_fence or self.content.quoting.quoted)
         if not calls.inside:
             return Position(Section.CONTENT, proven, completed)
         if not call:
@@ -64,6 +70,24 @@ class Turn:
         proven &= bool(call.tool) or (call.name is None and (self._sure or calls.named))
         tool = call.name if call.tool else None
         return Position(Section.CALL, proven, completed, tool, call.keys, call.key)
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether reasoning can open here."""
+        return not self.calls.inside and (
+            self._mode is not Mode.CONTENT or self._syntax.format.reasoning.anywhere
+        )
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether reasoning has closed, and only whitespace has followed."""
+        idle = not (self.content.begun or self.calls.inside or self.calls.started or self.scan.unread)
+        return self._has_reasoned and idle
+
+    def leave_prompt(self) -> None:
+        self.in_prompt = self._has_reasoned = False
+        self.content.forget()
+        self.reasoning.forget()
 
     def run(self) -> Step[None]:
         scan = self.scan
@@ -83,12 +107,32 @@ class Turn:
             self.content.write("".join(self._fallback))
 
     def _next_marker(self) -> Step[Found | None]:
+        if self._fenced and self._mode in (Mode.FRESH, Mode.CONTENT) and not self.content.begun:
+            yield from self._fenced_call(self._fenced)
         if self._mode is Mode.FRESH:
             yield from self.scan.run(_SPACE, self._say)
             if found := (yield from self.scan.peek(self._syntax.prose[Mode.FRESH])):
                 return found
             self._mode = Mode.CONTENT
         return (yield from self.scan.until(self._syntax.prose[self._mode], self._say))
+
+    def _fenced_call(self, reader: CallReader) -> Step[None]:
+        """A code fence is a call if it holds one JSON call, and is the whole answer."""
+        scan, form = self.scan, self._syntax.fenced
+        yield from scan.run(_SPACE, self._say)
+        if self.in_prompt or self.content.begun or self.calls.started:
+            return
+        if (yield from scan.run()) != "`":
+            return
+        start, self._fenced, self._in_fence = scan.tell(), None, True
+        yield from reader.read(bare=True, forms=[form])
+        is_one_call = reader.started == reader.completed == 1 and reader.closed and not reader.strays
+        if is_one_call and ((yield from scan.finished()) or (yield from scan.peek(self._syntax.answer_end))):
+            self.events += reader.events
+            self.calls.started = self.calls.completed = 1
+        else:
+            scan.seek(start)
+        self._in_fence = False
 
     def _say(self, text: str) -> None:
         text = self._syntax.alphabet.decode(text)
@@ -126,6 +170,7 @@ class Turn:
             self._enter(dict(_MODE_AFTER)[found.kind])
 
     def _enter(self, mode: Mode) -> None:
+        self._has_reasoned |= self._mode is Mode.REASONING
         self.channel.interrupt()
         self._end_query()
         self._mode = mode
@@ -138,7 +183,7 @@ class Turn:
 
     def _calls(self, found: Found) -> Step[None]:
         quoting, bare = self.content.quoting, found.kind == "bare"
-        if bare and self._mode is not Mode.FRESH:
+        if bare and (self._mode is not Mode.FRESH or quoting.in_code):  # The prompt may have opened the code.
             usual = any(form.bare_is_usual for form in self._syntax.forms)
             if not (usual and quoting.line_is_blank) or quoting.in_code:
                 return self._say_marker(found)
@@ -166,6 +211,7 @@ class Turn:
             return self._say_marker(found)
         started, self._drafts, calls.events = calls.started, calls.completed, []
         following: Found | None = found
+        real = False
         while following and following.kind == "call":
             completed = calls.completed
             yield from calls.read(bare=False)

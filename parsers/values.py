@@ -5,14 +5,13 @@ import math
 import re
 from typing import Any, Literal
 
-from mlx_fill.parsers.literals import LiteralSyntax, python_to_json
-from mlx_fill.parsers.schema import Schema, type_of
+from mlx_fill.parsers.literals import literal_to_json
+from mlx_fill.parsers.schema import Schema, admits, type_of
 from mlx_fill.parsers.writer import Writer
 
 Hint = Literal["string", "json", ""]  # What the markup says of the value.
 
 _LONGEST_SCALAR = 400
-_PYTHON = LiteralSyntax()
 _SCALAR_START = re.compile(r"[-+.\w]*\s*")
 
 
@@ -22,7 +21,7 @@ class TextValue:
     def __init__(self, out: Writer, schema: Schema, hint: Hint, nested: bool) -> None:
         self._out = out
         self._types = types = schema.types()
-        self._python = schema.node is not None
+        self._schema = schema
         self._hint = hint
         self._nested = nested
         self._held: list[str] = []
@@ -69,12 +68,17 @@ class TextValue:
                 return "{}" if "object" in types else "[]"
             return "null" if self._hint == "json" or ("null" in types and "string" not in types) else None
         kind = _json_type(text)
-        if not kind and self._python and (converted := python_to_json(text, _PYTHON)):
-            text, kind = converted, _json_type(converted)
+        # With a schema, Python's literals count too, and the values inside take their types.
+        may_change = self._schema.node is not None and (
+            kind in ("", "object", "array") or "string" not in types
+        )
+        if may_change and (typed := literal_to_json(text, schema=self._schema)):
+            text, kind = typed, _json_type(typed)
         if "string" not in types:
             return text if kind else None
-        allowed = types | {"null"} if self._hint == "json" else types - {"string"}
-        return text if kind in allowed or (kind == "integer" and "number" in allowed) else None
+        return (
+            text if admits(types | {"null"} if self._hint == "json" else types - {"string"}, kind) else None
+        )
 
 
 def strict_json(text: str) -> Any:

@@ -20,15 +20,16 @@ def fragments(format):
     return [*_ODDS, *dict.fromkeys(markers), written(format.name, calls[0]), sample, *halves]
 
 
-def check(format, text, seed):
+def check(format, text, seed, prompt_tail=""):
     options = {
         "truncated": bool(seed & 1),
         "in_reasoning": seed & 6 == 6,
-        "stop": ["Hm", "k\n"] * (seed % 7 == 0),
+        "stop": [["Hm", "k\n"], ["\n", "ay"], ["<", "e."]][seed % 3] * (seed % 7 == 0),
+        "prompt_tail": prompt_tail,
     }
     whole = collect(stream(format, [text], **options))
     assert collect(stream(format, text, **options)) == whole
     assert collect(stream(format, random_split(text, seed), **options)) == whole
-    for citation in whole.citations:
+    for citation in () if prompt_tail else whole.citations:
         section = whole.reasoning if citation.in_reasoning else whole.content
         assert section[citation.start : citation.end] == citation.text

@@ -46,3 +46,23 @@ def test_nothing_is_proven_while_text_is_held_for_a_stop():
     parser = Parser(FORMATS["hermes"], TOOLS, stop=["`!"])
     parser.feed("`")
     assert not parser.position.proven
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "llama3"])
+def test_a_stop_does_not_fire_inside_reasoning(name):
+    message = read(name, written(name, content="High END low", reasoning="One END two"), stop=["END"])
+    assert (message.reasoning, message.content) == ("One END two", "High ")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "stop"),
+    [
+        ("hermes", "<think>\na\nb\n</think>\n\nc\nd", "\n"),
+        ("hermes", "<think>a\nb</think>c<d", "<"),
+        ("hermes", "<think>a\nb</think>cthink", "think"),
+        ("gemma4", "<|channel>thought\na\nb<channel|>c\nd", "\n"),
+    ],
+)
+def test_a_stop_does_not_fire_in_the_markup_around_reasoning(name, text, stop):
+    message = read(name, text, stop=[stop])
+    assert (message.reasoning, message.content) == ("a\nb", "c")

@@ -174,3 +174,38 @@ def test_an_opener_that_may_be_prose_is_proven_by_the_name(name, opener, rest):
 
 def test_a_whole_text_is_parsed_in_one_step():
     assert calls_of(parse(CALL, FORMATS["qwen_xml"], TOOLS)) == [CORK]
+
+
+ENVELOPE = '{"name": "tide", "arguments": {"port": "Cork"}}'
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("tail", ["```json\n", "Here:\n```json\n", "`"])
+def test_json_in_code_that_the_prompt_opened_is_content(name, tail):
+    assert read(name, ENVELOPE + "\n```", prompt_tail=HEADER + tail) == Message(ENVELOPE + "\n```")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("language", ["json", ""])
+def test_an_answer_that_is_one_fenced_json_call_is_that_call(name, language):
+    message = read(name, written(name, content=f"```{language}\n{ENVELOPE}\n```\n", reasoning="Hm."))
+    assert (message.content, calls_of(message)) == ("", [CORK])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Like so:\n```json\n{ENVELOPE}\n```",
+        f"```json\n{ENVELOPE}\n```\nThat is how.",
+        f"```json\n{ENVELOPE}\n{ENVELOPE}\n```",
+        f"```python\n{ENVELOPE}\n```",
+        f"```json\n{ENVELOPE.replace('tide', 'moon')}\n```",
+        '```json\n{"name": "tide"}\n```',
+    ],
+)
+def test_any_other_fence_is_content(text):
+    assert read("hermes", text) == Message(text)
+
+
+def test_a_fence_that_is_no_call_streams():
+    assert Parser(FORMATS["hermes"], TOOLS).feed('```json\n{"port": 1') == [Text('```json\n{"port": 1')]
