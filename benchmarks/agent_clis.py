@@ -1,8 +1,8 @@
 """Runs real agents on a read-then-edit task against a scripted model, with only loopback to talk to.
 
-    npm install --prefix DIR @openai/codex opencode-ai @anthropic-ai/claude-code
-    npm install --prefix DIR ai @ai-sdk/openai-compatible zod
-    uv run python -m benchmarks.agent_clis DIR
+    npm install --prefix DIR @openai/codex opencode-ai @anthropic-ai/claude-code @continuedev/cli
+    npm install --prefix DIR ai @ai-sdk/openai @ai-sdk/openai-compatible zod
+    uv run python -m benchmarks.agent_clis DIR [--only AGENT ...]
 
 Needs Linux, for `unshare` and `ip`. The agents get their settings from `mlx-fill connect`.
 """
@@ -10,27 +10,22 @@ Needs Linux, for `unshare` and `ip`. The agents get their settings from `mlx-fil
 import argparse
 import json
 import os
-import shutil
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import httpx
 
-from tests.server.api.support import call
+from benchmarks.agents import AFTER, AGENTS, BEFORE, TASK, Place, Step
 from tests.support.cards import make_card, small_tokenizer
-from tests.support.serving import scripted_server
+from tests.support.serving import OPENER, scripted_server
 
-TASK = "Read notes.txt, then change its colour to blue."
-BEFORE, AFTER = "colour = vermilion\n", "colour = blue\n"
+ANSWER = "The colour is now blue."
 CONTEXT_TOKENS = 131_072
-QUIET_CODEX = """
-check_for_update_on_startup = false
-analytics.enabled = false
-feedback.enabled = false
-"""
 QUIET = {
     "DO_NOT_TRACK": "1",
     "DISABLE_AUTOUPDATER": "1",
@@ -43,71 +38,56 @@ QUIET = {
 }
 
 
-def connect(client: str, url: str) -> str:
-    command = [Path(sys.executable).with_name("mlx-fill"), "connect", client, "--url", url]
-    return subprocess.check_output([*command, "--context-tokens", str(CONTEXT_TOKENS)], text=True)
+def picture() -> bytes:
+    """A grey PNG of 64 by 64 pixels."""
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", 64, 64, 8, 0, 0, 0, 0),
+        b"IDAT" + zlib.compress((b"\0" + b"\x80" * 64) * 64),
+        b"IEND",
+    )
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-class Codex:
-    package = "@openai/codex"
-    read = call("exec_command", cmd="cat notes.txt")
-    edit = call("exec_command", cmd="sed -i s/vermilion/blue/ notes.txt")
+class Script:
+    """Takes the steps in order, and then answers. It keeps each turn's prompt."""
 
-    def command(self, modules: Path, home: Path, url: str) -> list[str | Path]:
-        (home / ".codex").mkdir()
-        (home / ".codex/config.toml").write_text(QUIET_CODEX + connect("codex", url))
-        return [modules / ".bin/codex", "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK]
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self._replies = [*(step.reply for step in steps), ANSWER]
+        self.prompts: dict[int, str] = {}
 
-
-class OpenCode:
-    package = "opencode-ai"
-    read = call("read", filePath="notes.txt")
-    edit = call("edit", filePath="notes.txt", oldString="vermilion", newString="blue")
-
-    def command(self, modules: Path, home: Path, url: str) -> list[str | Path]:
-        (home / "project/opencode.json").write_text(connect("opencode", url))
-        return [modules / ".bin/opencode", "run", TASK]
-
-
-class ClaudeCode:
-    package = "@anthropic-ai/claude-code"
-    read = call("Read", file_path="notes.txt")
-    edit = call("Edit", file_path="notes.txt", old_string="vermilion", new_string="blue")
-
-    def command(self, modules: Path, home: Path, url: str) -> list[str | Path]:
-        shell = ["sh", "-c", connect("claude-code", url) + 'exec "$@"', "sh"]
-        return [*shell, modules / ".bin/claude", "--print", TASK, "--permission-mode", "acceptEdits"]
-
-
-class AiSdk:
-    package = "@ai-sdk/openai-compatible"
-    read = call("read", path="notes.txt")
-    edit = call("edit", path="notes.txt", old="vermilion", replacement="blue")
-
-    def command(self, modules: Path, home: Path, url: str) -> list[str | Path]:
-        (home / "node_modules").symlink_to(modules)
-        return ["node", shutil.copy(Path(__file__).with_name("ai_sdk_agent.mjs"), home), url, TASK]
-
-
-def check(agent: Codex | OpenCode | ClaudeCode | AiSdk, modules: Path) -> bool:
-    def script(prompt: str) -> str:
+    def __call__(self, prompt: str) -> str:
         if "<tools>" not in prompt:
             return "A title"
-        if "<tool_response>" not in prompt.partition(TASK)[2]:
-            return agent.read
-        has_only_read = prompt.partition(TASK)[2].count("<tool_response>") == 1
-        return agent.edit if has_only_read and BEFORE.strip() in prompt else "The colour is now blue."
+        turn = prompt.partition(TASK)[2].count(OPENER) - 1
+        self.prompts[turn] = prompt
+        return self._replies[min(turn, len(self._replies) - 1)]
 
+    def result_of(self, turn: int) -> str:
+        """What the agent added to the prompt after that turn's call."""
+        return (
+            self.prompts.get(turn + 1, "")
+            .removesuffix(OPENER)
+            .rpartition(OPENER)[2]
+            .partition("<|im_end|>")[2]
+        )
+
+
+def check(name: str, modules: Path) -> bool:
+    agent = AGENTS[name]
+    script = Script(agent.steps)
     with (
         tempfile.TemporaryDirectory() as folder,
         scripted_server(script, make_card(context=CONTEXT_TOKENS)) as served,
     ):
-        home = Path(folder)
-        notes = home / "project/notes.txt"
+        notes = Path(folder, "project/notes.txt")
         notes.parent.mkdir()
         notes.write_text(BEFORE)
+        notes.with_name("picture.png").write_bytes(picture())
         run = subprocess.run(
-            agent.command(modules, home, served.url),
+            agent.command(Place(modules, Path(folder), served.url)),
             cwd=notes.parent,
             env={"PATH": os.environ["PATH"], "HOME": folder, **QUIET},
             stdin=subprocess.DEVNULL,
@@ -117,18 +97,24 @@ def check(agent: Codex | OpenCode | ClaudeCode | AiSdk, modules: Path) -> bool:
         )
         edited = notes.read_text() == AFTER
         requests = httpx.get(served.url.removesuffix("v1") + "status", trust_env=False).json()["recent"][::-1]
-    shares = [request["cached_share"] or 0 for request in requests]
-    # The last two turns follow the read and the edit.
-    reused = len(shares) >= 3 and min(shares[-2:]) > 0.5
-    passed = run.returncode == 0 and edited and reused and "The colour is now blue." in run.stdout
+    faults = [] if run.returncode == 0 and edited and ANSWER in run.stdout else ["The task is not done."]
+    # A request for a title may come first.
+    first, *later = requests[-len(script.prompts) :] or [{"prompt_tokens": 0}]
+    figures = [f"first prompt {first['prompt_tokens']} tokens"]
+    for turn, (step, request) in enumerate(zip(agent.steps, later, strict=False)):
+        share, result = request["cached_share"] or 0, script.result_of(turn)
+        figures.append(f"after {step.name} {request['prompt_tokens']} ({share:.1%} cached)")
+        if share < step.least_cached:
+            faults.append(f"After {step.name}, under {step.least_cached:.0%} is cached.")
+        if step.shows not in result:
+            faults.append(f"After {step.name}, {step.shows!r} is not in {result!r}.")
+    if len(later) != len(agent.steps):
+        faults.append(f"{len(later)} requests followed the first, for {len(agent.steps)} steps.")
     version = json.loads((modules / agent.package / "package.json").read_text())["version"]
-    turns = ", ".join(
-        f"{r['prompt_tokens']} ({share:.0%})" for r, share in zip(requests, shares, strict=True)
-    )
-    print(f"{'passed' if passed else 'FAILED'}  {agent.package} {version}; prompt tokens (cached): {turns}")
-    if not passed:
-        print(run.stdout, run.stderr, sep="\n")
-    return passed
+    print(f"{'FAILED' if faults else 'passed'}  {name} {version}: {', '.join(figures)}", flush=True)
+    if faults:
+        print(*faults, run.stdout, run.stderr, sep="\n")
+    return not faults
 
 
 def main() -> None:
@@ -136,6 +122,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path, metavar="DIR", help="where npm installed the agents")
+    parser.add_argument("--only", nargs="+", choices=AGENTS, default=AGENTS, help="the agents to run")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.isolated:
@@ -145,10 +132,7 @@ def main() -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("The network namespace has more than loopback.")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    results = [
-        check(agent, args.folder.resolve() / "node_modules")
-        for agent in (Codex(), OpenCode(), ClaudeCode(), AiSdk())
-    ]
+    results = [check(name, args.folder.resolve() / "node_modules") for name in args.only]
     sys.exit(not all(results))
 
 
