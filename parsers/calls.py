@@ -205,6 +205,8 @@ class CallReader:
                 has_arguments = True
                 out = early if call.name is None else call
                 yield from LiteralReader(scan, syntax, out).arguments(_schema(call))
+            elif key in keys.arguments_key and key not in _schema(call).keys().declared:
+                raise Broken  # Either set of arguments may be the one that was meant.
             elif key is None or (self._bare and not has_arguments and key not in _BARE_EXTRAS):
                 raise Broken
             elif has_arguments and _is_late_argument(key, keys, call):

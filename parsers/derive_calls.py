@@ -43,6 +43,8 @@ def derive_calls(probes: Probes, prose: Format) -> Iterator[Calls]:
         return
     for proposal in (*_envelopes(one), *_objects(one), *_tags(one, render)):
         table = _around(proposal, two if OTHER_NAME in two else one, probes.prompt)
+        if prose.skip and prose.skip[0] in between(probes.two, VALUE, OTHER_NAME):
+            table["separator"] += prose.skip[0]  # Each call is a message.
         with suppress(ValidationError):
             calls = Calls.model_validate(table)
             yield calls
@@ -62,6 +64,8 @@ def _with_short_spellings(calls: Calls, empty: str) -> Calls:
 def _skeleton(reply: str, prose: Format) -> str:
     """A reply's calls alone, with a slot for each id or counter."""
     reasoning, content = prose.reasoning, prose.content
+    for header in prose.skip:
+        reply = reply.replace(header, "")
     reply = without_markers(reply, reasoning.open + reasoning.close + content.open + content.close)
     last = max(map(reply.rfind, (NAME, OTHER_NAME, VALUE, OTHER_VALUE, KEY)))
     stop = min((place for end in prose.end if (place := reply.find(end, last)) >= 0), default=len(reply))
@@ -71,8 +75,10 @@ def _skeleton(reply: str, prose: Format) -> str:
 def _around(proposal: _Proposal, text: str, prompt: str) -> _Table:
     """Divide what stands before, between and after the calls' arguments among the markers."""
     gaps = proposal.body.split(text)[:: proposal.body.groups + 1]
-    before, middle, after = gaps[0].lstrip("\n"), gaps[1] if len(gaps) > 2 else None, gaps[-1]
     enveloped = proposal.arguments["reader"] == "envelope"
+    if enveloped:  # The name may also stand ahead of the envelope, and is then a part of the opening marker.
+        gaps = [gap.replace(OTHER_NAME, "{name}").replace(NAME, "{name}") for gap in gaps]
+    before, middle, after = gaps[0].lstrip("\n"), gaps[1] if len(gaps) > 2 else None, gaps[-1]
     before, named, rest = before.partition(NAME)
     if middle is None:
         listed = re.fullmatch(r"(.*)\[\s*([^\[\]\w]*)", before, re.DOTALL) if "]" in after else None
@@ -92,7 +98,9 @@ def _around(proposal: _Proposal, text: str, prompt: str) -> _Table:
     if not enveloped:
         table |= {"open": _marker(opening + named + rest), "close": _marker(closing)}
     elif opening.strip() or closing.strip():
-        wrapper = {"open": _marker(section_open + opening), "close": _marker(closing), "per_call": True}
+        start = section_open + opening
+        unnamed = _marker(start.removeprefix("{name}")) if start.startswith("{name}") else ()
+        wrapper = {"open": _marker(start) + unnamed, "close": _marker(closing), "per_call": True}
         return table | {"section": wrapper}
     return table | {"section": {"open": _marker(section_open), "close": _marker(section_close)}}
 

@@ -11,6 +11,8 @@ _OPEN_THOUGHT = re.compile(r"([<\[◁]\|?)([\w:]*(?:think|thought|reason)\w*\|?[
 
 def derive_prose(probes: Probes) -> Format:
     """A format with no calls. Where the template shows no reasoning, it has the usual markers for that."""
+    if in_messages := _turn_of_messages(probes):
+        return in_messages
     reasoning = _reasoning(probes) or Format(name="").reasoning
     lead, _, tail = probes.plain.partition(CONTENT)
     lead = without_markers(lead, reasoning.open + reasoning.close).lstrip()
@@ -23,6 +25,31 @@ def derive_prose(probes: Probes) -> Format:
     # A template may go on to open the next turn, and after a call it may do only that.
     end = tuple(marker for marker in closers[count : count + 2] if marker not in reasoning.open)
     return Format(name="derived", reasoning=reasoning, content=content, end=end)
+
+
+def _turn_of_messages(probes: Probes) -> Format | None:
+    """For a turn made of messages: each has the prompt's header, a marker of its kind, and one close."""
+    lead, _, tail = probes.plain.partition(CONTENT)
+    opening, thinks, _ = probes.thinking.partition(REASONING)
+    close, *ends = re.findall(TAG, tail) or [""]
+    joint = between(probes.thinking, REASONING, CONTENT).lstrip()
+    header = joint.removeprefix(close).removesuffix(lead).strip()
+    if not (thinks and opening.strip() and lead.strip() and close and joint.startswith(close) and header):
+        return None
+    if not probes.prompt.rstrip().endswith(header):
+        return None
+    if not ends:  # Then only a marker that no message has, or the user's header, shows that the turn is over.
+        ends = [
+            tag for tag in re.findall(TAG, probes.one)[-1:] if tag != close and probes.two.count(tag) == 1
+        ]
+        ends += [user for user in [header.replace("assistant", "user")] if user != header]
+    return Format(
+        name="derived",
+        reasoning=Thinking(open=(opening.strip(),), close=(close,), anywhere=True),
+        content=Answer(open=(lead.strip(),), close=(close,)),
+        skip=(header,),
+        end=tuple(ends),
+    )
 
 
 def without_markers(text: str, markers: tuple[str, ...]) -> str:

@@ -90,7 +90,8 @@ def _fit(format: Format, prose: Format, probes: Probes, seen: str) -> Format:
     )
     foreign_reasoning = _shows_reasoning(prose, seen) and not _shows_reasoning(format, seen)
     if foreign_reasoning or not probes.reads_prose(fitted):
-        fitted = fitted.model_copy(update={"reasoning": prose.reasoning, "content": prose.content})
+        parts = {"reasoning": prose.reasoning, "content": prose.content, "skip": format.skip or prose.skip}
+        fitted = fitted.model_copy(update=parts)
 
     def ordered(marker: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted(marker, key=lambda m: not Markers(m=[m]).whole.search(probes.one)))

@@ -38,6 +38,8 @@ class Form:
         self.unwrapped = not section.open or not all(map(str.strip, section.open))
         # Markers that announce a call; a bare call has none, and begins with a bracket.
         self.openers = [*map(opener, section.open), *(heads if self.unwrapped and not calls.listed else ())]
+        # Any word could begin these, so they are looked for only where no answer has begun.
+        self.named_openers = [marker for marker in section.open if marker.startswith("{name}")]
         bracket = "[" if calls.listed else "{" if isinstance(arguments, Envelope) else ""
         self.bare = bracket if self.unwrapped else ""
         self.bare_is_usual = not (section.open and section.open[0].strip())
@@ -80,6 +82,7 @@ class Syntax:
         self.fenced = Form(_FENCED, format.end)
 
         openers = [marker for form in self.forms for marker in form.openers]
+        named = [marker for form in self.forms for marker in form.named_openers]
         always = {"end": format.end, "skip": format.skip, "content": content.open, "call": openers}
         thinking = {"reasoning": reasoning.open, "reasoning_end": reasoning.close}
         others = {"drop": format.drop, "fallback": content.fallback, "search": search.open if search else ()}
@@ -88,7 +91,7 @@ class Syntax:
         in_content = always | answer | (thinking if reasoning.anywhere else {})
         between = always | thinking | others
         by_mode: dict[Mode, dict[str, Any]] = {
-            Mode.FRESH: between | answer,
+            Mode.FRESH: between | answer | {"call": [*openers, *named]},
             Mode.CONTENT: in_content,
             Mode.REASONING: between | cited,
             Mode.FALLBACK: between,

@@ -31,6 +31,10 @@ def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
     name, code = settings.model or default_model(), settings.trust_remote_code
     # The small files come first, so that a missing template shows before gigabytes are fetched.
     card = ModelCard.read(name, locate(name, weights=False, code=code), settings)
+    if card.fallback:
+        logger.warning("%s See --chat-template.", card.fallback)
+    if card.detection.derived:
+        logger.info("No named format reads this template's tool calls, so their markers are derived from it.")
     if not card.detection.reads_calls:
         logger.warning("Requests with tools will be refused: %s. See --format.", card.detection.reason)
     folder = locate(name, weights=True, code=code)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.configs.files import read_text
 from mlx_fill.configs.format import Format, known_formats, load_format
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.detect import Detection, detect_format
 from mlx_fill.parsers.markers import opener
 from mlx_fill.parsers.message import Message, collect
 from mlx_fill.server.commands.tools_file import read_tools
+from mlx_fill.server.prompt.template_file import read_template
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +59,7 @@ def _detect(template: Path | None, format_name: str) -> tuple[Detection, str]:
         return Detection.given(load_format(format_name)), ""
     from mlx_fill.server.prompt.template import ChatTemplate  # transformers takes a second to import.
 
-    oracle = ChatTemplate(read_text(template)).oracle()
+    oracle = ChatTemplate(read_template(template)).oracle()
     return detect_format(oracle, known_formats()), oracle.prompt
 
 

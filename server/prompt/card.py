@@ -1,6 +1,6 @@
 """Everything about a model but its weights: its tokenizer, template and defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,18 +8,23 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.configs.files import read_json, read_text
-from mlx_fill.configs.format import known_formats, load_format
+from mlx_fill.configs.files import read_json
+from mlx_fill.configs.format import Format, known_formats, load_format
 from mlx_fill.configs.settings import ModelSettings
 from mlx_fill.fill.probes import ANSWER
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.detect import Detection, detect_format
+from mlx_fill.parsers.spans import between
+from mlx_fill.parsers.spelling import format_of_tokens
 from mlx_fill.server.engine.job import Sampling
+from mlx_fill.server.prompt.plain_tools import EXAMPLE
 from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.template_file import read_template, shipped_template
 from mlx_fill.server.prompt.tokenizer import read_vocabulary
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
 _UNSTATED_CONTEXT = 32_768
+_THOUGHT = "Pondering"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,29 @@ class ModelCard:
     config: dict[str, Any]
     generation: dict[str, Any] | None
     format_name: str | None = None
+    fallback: str = field(default="", init=False)  # How calls are written, and why, if not by the template.
+
+    def __post_init__(self) -> None:
+        """A model whose template writes no calls may still have a format's markers in its vocabulary."""
+        template = self.template
+        if template.quirks.writes_calls:
+            return
+        failure = template.call_failure()
+        why = (
+            f"raises on a tool call ({failure})" if failure else "does not write tool calls and their results"
+        )
+        how = "in Hermes form, which the model may not know"
+        if own := self._own_format():
+            writing = template.writing(own.calls[0])
+            if writing.quirks.writes_calls:
+                object.__setattr__(self, "template", writing)
+                how = f"in the format {own.name}, whose markers are in the model's vocabulary"
+        object.__setattr__(self, "fallback", f"The chat template {why}, so they are written {how}.")
+
+    def _own_format(self) -> Format | None:
+        formats = [load_format(self.format_name)] if self.format_name else known_formats()
+        own = format_of_tokens(self.tokenizer.get_added_vocab(), formats)
+        return own if own and own.name != "hermes" else None
 
     @classmethod
     def read(cls, name: str, folder: Path, settings: ModelSettings) -> "ModelCard":
@@ -43,9 +71,8 @@ class ModelCard:
             raise UserError(
                 f"Cannot load the tokenizer of {name}{hint}: {str(error).strip().splitlines()[0]}"
             ) from error
-        source = read_text(settings.chat_template) if settings.chat_template else tokenizer.chat_template
-        if isinstance(source, dict):
-            source = source.get("tool_use") or source.get("default")
+        given = settings.chat_template
+        source = read_template(given) if given else shipped_template(tokenizer, folder)
         if not source:
             raise UserError(f"{name} has no chat template: give one with --chat-template FILE.")
         special = {
@@ -73,9 +100,16 @@ class ModelCard:
         for config in (self.config, self.config.get("text_config", {}), self.generation or {}):
             ids = config.get("eos_token_id")
             eos += [ids] if isinstance(ids, int) else ids or []
-        vocabulary = read_vocabulary(self.tokenizer, self.template.source, eos, width)
+        oracle = self.template.oracle(self.template.thinking.on)
+        # A template may put its markers together from parts, so that only its output shows them.
+        markup = self.template.source + oracle.prompt + (oracle.reply([EXAMPLE], reasoning=_THOUGHT) or "")
+        vocabulary = read_vocabulary(self.tokenizer, markup, eos, width)
+        reply = oracle.reply(content=ANSWER, reasoning=_THOUGHT) or ""
+        # In a turn of several messages, the token that closes each of them does not end the turn.
+        within = set(vocabulary.encode(between(reply, _THOUGHT, ANSWER)))
+        vocabulary.eos = vocabulary.eos - within or vocabulary.eos
         # Configs often list only the base model's EOS, which a chat turn never reaches.
-        closing = vocabulary.encode((self.template.oracle().reply(content=ANSWER) or "").partition(ANSWER)[2])
+        closing = [token for token in vocabulary.encode(reply.partition(ANSWER)[2]) if token not in within]
         if vocabulary.eos.isdisjoint(closing):
             vocabulary.eos |= set([token for token in closing if token in vocabulary.control_ids][-1:])
         return vocabulary

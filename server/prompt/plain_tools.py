@@ -1,9 +1,11 @@
-"""Tools, calls and results as ordinary message text, in Hermes form, for templates that have none."""
+"""Tools, calls and results as message text, for templates that have none. In Hermes form by default."""
 
 import json
 from collections.abc import Sequence
 from itertools import groupby
 
+from mlx_fill.configs.format import Calls
+from mlx_fill.parsers.spelling import spell_calls
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.prompt.conversation import Message, extend_system
 from mlx_fill.server.prompt.quirks import Json
@@ -26,6 +28,18 @@ def declare(messages: Sequence[Message], tools: Sequence[Json], example: str) ->
 def write_call(call: ToolCall) -> str:
     envelope = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
     return f"<tool_call>\n{envelope}\n</tool_call>"
+
+
+def with_calls_in_content(message: Json, form: Calls) -> Json:
+    """A message, as a template takes it, with its calls written out in the model's own markup."""
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    if not functions:
+        return message
+    text = spell_calls(
+        form, [ToolCall("", function["name"], function["arguments"]) for function in functions]
+    )
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": message["content"] + text}
 
 
 def as_text(messages: Sequence[Message]) -> list[Message]:

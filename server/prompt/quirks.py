@@ -47,7 +47,7 @@ def find_quirks(attempt: Attempt) -> Quirks:
     again, result = _say("user", 4), _result(0)
 
     as_mapping = attempt([user, _calls(1, False), result], tools)
-    strings = "probe_value0" not in as_mapping or "{'probe_key'" in as_mapping
+    strings = "probe_value0" not in as_mapping or "'probe_value0'}" in as_mapping
     call = _calls(1, strings)
     loop = attempt([user, call, result], tools)
     history = loop.partition(user["content"])[2]
@@ -82,6 +82,11 @@ def find_quirks(attempt: Attempt) -> Quirks:
         reasoning_with_content=bool(attempt([user, spoken | {reasoning_key: "probe_thought"}], tools)),
         user_after_result=shows(user, call, result, again),
     )
+
+
+def tool_loops() -> list[tuple[list[Json], list[Json]]]:
+    """Messages with a call and its result, and their tools: with arguments as a mapping, then as a string."""
+    return [([_say("user", 1), _calls(1, as_string), _result(0)], [_tool()]) for as_string in (False, True)]
 
 
 def _say(role: str, number: int) -> Json:

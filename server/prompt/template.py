@@ -1,32 +1,34 @@
 """A model's jinja chat template, fed in the shapes that it accepts."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.format import Calls
+from mlx_fill.parsers.spans import between, shared_end
 from mlx_fill.parsers.tools import Tool, ToolCall
 from mlx_fill.server.prompt import plain_tools, schemas
 from mlx_fill.server.prompt.conversation import Message, RequestError
+from mlx_fill.server.prompt.jinja import run_template
 from mlx_fill.server.prompt.messages import reshape
-from mlx_fill.server.prompt.quirks import Json, find_quirks
+from mlx_fill.server.prompt.quirks import Json, find_quirks, tool_loops
 from mlx_fill.server.prompt.thinking import find_thinking
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
-_IN_JSON = re.compile(r'\s*\{\s*".*(?<=")chat_template"\s*:', re.DOTALL)
 _GREETING = Message("user", "Hello.")
+_ANSWER = Message("assistant", "Aye.")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str] = _NOTHING) -> None:
-        if _IN_JSON.match(source):
-            raise UserError('This chat template is inside JSON: save the text of "chat_template" to a file.')
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str] = _NOTHING, calls: Calls | None = None
+    ) -> None:
+        """With `calls`, past calls are written in that form into their messages' content."""
         self.source = source
+        self._calls = calls
         self._variables = {"bos_token": "", "eos_token": "", **special_tokens}
         greeting = [{"role": "user", "content": _GREETING.content}]
         # Templates written only for tool use loop over `tools` without asking whether there are any.
@@ -71,6 +73,31 @@ class ChatTemplate:
     def oracle(self, options: Mapping[str, Any] = _NOTHING) -> "TemplateOracle":
         return TemplateOracle(self, options)
 
+    def writing(self, calls: Calls) -> "ChatTemplate":
+        return ChatTemplate(self.source, self._variables, calls)
+
+    def call_failure(self) -> str:
+        """What the template raises on a call, however its arguments are given. Empty if it does not."""
+        errors = []
+        for messages, tools in tool_loops():
+            try:
+                self._render(messages, tools, _NOTHING, open_reply=True)
+            except Exception as error:
+                errors.append(str(error) or type(error).__name__)
+            else:
+                return ""
+        return errors[0]
+
+    @cached_property
+    def unwritten_close(self) -> str:
+        """What closes an assistant's turn, in a template that leaves the last turn open."""
+        user, answer = ({"role": m.role, "content": m.content} for m in (_GREETING, _ANSWER))
+        if not self._attempt([user, answer], None).rstrip().endswith(_ANSWER.content):
+            return ""
+        opening, _, rest = self._attempt([user, answer, user], None).partition(_GREETING.content)
+        gap = between(rest, _ANSWER.content, _GREETING.content)
+        return gap.removesuffix(shared_end(opening, gap)).rstrip()
+
     @cached_property
     def _example(self) -> str:
         """A call as the model is to write it: the template's own spelling, if it has one."""
@@ -91,7 +118,9 @@ class ChatTemplate:
     ) -> str:
         arguments: Json = {**self._variables, **options, "add_generation_prompt": open_reply}
         arguments["tools"] = tools or self._no_tools
-        return render_jinja_template([list(messages)], chat_template=self.source, **arguments)[0][0]
+        if self._calls:
+            messages = [plain_tools.with_calls_in_content(message, self._calls) for message in messages]
+        return run_template(self.source, list(messages), arguments)
 
     def _attempt(
         self, messages: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, Any] = _NOTHING
@@ -126,7 +155,8 @@ class TemplateOracle:
             return None
         # The system turn may depend on the last message, so compare only what follows the greeting.
         opening, turn = (whole.partition(_GREETING.content)[2] for whole in (self.prompt, text))
-        return turn[_shared_opening(opening, turn) :]
+        close = self._template.unwritten_close
+        return turn[_shared_opening(opening, turn) :] + ("" if turn.rstrip().endswith(close) else close)
 
 
 def _shared_opening(first: str, second: str) -> int:

@@ -12,8 +12,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BATCH_CHARS = 2_000
 
 
-def read_vocabulary(tokenizer: Any, template_source: str, eos: Iterable[int], width: int = 0) -> Vocabulary:
-    """`width` is the number of logits, which is often padded past the last token."""
+def read_vocabulary(tokenizer: Any, markup: str, eos: Iterable[int], width: int = 0) -> Vocabulary:
+    """`markup` holds the template's markers. `width` is the number of logits, often past the last token."""
     ids: dict[str, int] = tokenizer.get_vocab()
     added = tokenizer.added_tokens_decoder
     pieces = [b""] * max(width, max(ids.values()) + 1)
@@ -34,7 +34,7 @@ def read_vocabulary(tokenizer: Any, template_source: str, eos: Iterable[int], wi
     control = {
         word.content: token
         for token, word in added.items()
-        if word.special or (len(word.content.strip()) > 2 and word.content in template_source)
+        if word.special or (len(word.content.strip()) > 2 and word.content in markup)
     }
     adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     backend = getattr(tokenizer, "backend_tokenizer", None)

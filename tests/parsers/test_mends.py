@@ -105,6 +105,10 @@ def test_a_missing_comma_or_quote_does_not_join_two_arguments(arguments):
     assert not read("hermes", hermes(arguments)).calls
 
 
+def test_a_second_set_of_arguments_is_not_dropped():
+    assert not read("hermes", hermes('{"path": "a"}, "parameters": {"path": "b"}')).calls
+
+
 def test_prose_after_a_call_with_no_closing_marker_leaves_it_whole():
     message = read("mistral", '[TOOL_CALLS]tide[ARGS]{"port": "Cork"}\nI asked for "Cork".')
     assert (calls_of(message), message.content) == ([("tide", {"port": "Cork"})], 'I asked for "Cork".')

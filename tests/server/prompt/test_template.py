@@ -1,5 +1,4 @@
 import copy
-import json
 import re
 
 import pytest
@@ -141,8 +140,6 @@ def test_thinking_and_its_effort_are_found_by_probing():
     ("source", "cause"),
     [
         ("{% for %}", "cannot render"),
-        (json.dumps({"chat_template": CHATML}), "inside JSON"),
-        (json.dumps({"bos_token": "<s>", "chat_template": CHATML}, indent=2), "inside JSON"),
         ("{% set _ = messages %}<html>Not found</html>", "does not show the user's message"),
     ],
 )

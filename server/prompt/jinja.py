@@ -1,0 +1,29 @@
+"""Runs a chat template, as transformers does."""
+
+from copy import deepcopy
+from functools import lru_cache, partial
+from typing import Any
+
+from jinja2 import Template
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import SandboxedEnvironment
+from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
+
+
+def run_template(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    try:
+        return render_jinja_template([messages], chat_template=source, **variables)[0][0]
+    except SecurityError:
+        # transformers forbids `list.append` and its like, which other servers allow and some templates use.
+        return _allowed_to_mutate(source).render(
+            deepcopy({"documents": None, **variables, "messages": messages})
+        )
+
+
+@lru_cache(maxsize=8)
+def _allowed_to_mutate(source: str) -> Template:
+    """Still in the sandbox, but free to change lists and dicts."""
+    environment = _compile_jinja_template(source).environment.overlay()
+    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
+    template: Template = environment.from_string(source)
+    return template
