@@ -35,6 +35,7 @@ class Block:
 
 class BlockWriter(ABC):
     named = True
+    first_block_index = 0
     _finish: Finish
 
     def __init__(self, streams: bool) -> None:
@@ -85,7 +86,7 @@ class BlockWriter(ABC):
 
     def _begin(self, kind: Kind, name: str = "") -> Iterator[Json]:
         yield from self._end()
-        self._open = Block(kind, len(self._blocks), name)
+        self._open = Block(kind, self.first_block_index + len(self._blocks), name)
         self._blocks.append(self._open)
         yield from self._opened(self._open)
 

@@ -83,6 +83,10 @@ def text_of(parts: Iterable[Part]) -> str:
     return joined(part.text for part in parts)
 
 
+def as_summary(text: str) -> str:
+    return f"This summary stands for the conversation so far. Go on from where it ends.\n\n{text}"
+
+
 def spoken(role: Role, text: str, name: str = "") -> Message:
     return Message("system" if role == "developer" else role, text, name=name)
 

@@ -38,3 +38,5 @@ class Exchange:
     stream: bool
     ends_with_done: bool = True  # A stream's last line is `data: [DONE]`.
     on_start: Callable[[Started], None] = lambda _: None  # Called before the writer opens.
+    # Gives a second conversation, off the event loop, once the first has its reply. The writer gets both.
+    sequel: Callable[[], Conversation] | None = None

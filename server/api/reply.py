@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from sse_starlette.sse import EventSourceResponse, SendTimeoutError
 from starlette.responses import Response
@@ -32,6 +32,7 @@ class Reply(Response):
         record: Record,
         settings: HttpSettings,
         release: Callable[[], None],
+        start_sequel: Callable[[], Awaitable[None]] | None,
     ) -> None:
         super().__init__()
         self._writer = exchange.writer
@@ -42,6 +43,7 @@ class Reply(Response):
         self._record = record
         self._settings = settings
         self._release = release
+        self._start_sequel = start_sequel
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -91,6 +93,11 @@ class Reply(Response):
         """The reply's events, in one batch for all that is ready. Raises `ApiError`."""
         try:
             yield list(self._writer.open())
+            while self._unfinished:
+                yield await self._next_frames()
+            if self._start_sequel:
+                await self._start_sequel()
+                self._unfinished.add(0)
             while self._unfinished:
                 yield await self._next_frames()
             self._record.outcome = "ok"

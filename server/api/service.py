@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -19,8 +20,8 @@ from mlx_fill.server.api.generation import Generation
 from mlx_fill.server.api.monitor import Monitor, Record
 from mlx_fill.server.api.reply import Reply
 from mlx_fill.server.api.wire import Json, json_response
-from mlx_fill.server.engine.job import QueueFullError
-from mlx_fill.server.prompt.conversation import RequestError
+from mlx_fill.server.engine.job import QueueFullError, Started
+from mlx_fill.server.prompt.conversation import Conversation, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +40,23 @@ class Service:
     ) -> Response:
         record, generation = Record(request.scope["path"]), Generation()
 
-        def start(data: bytes) -> Exchange:
-            exchange = prepare(validate(model, data))
+        def start(conversation: Conversation) -> Started:
             if not self.backend.healthy():
                 raise ApiError(503, "The engine has stopped.")
-            started = self.backend.start(exchange.conversation, generation.deliver)
+            started = self.backend.start(conversation, generation.deliver)
             generation.attach(started.cancel)
-            exchange.on_start(started)
+            return started
+
+        def begin(data: bytes) -> Exchange:
+            exchange = prepare(validate(model, data))
+            exchange.on_start(start(exchange.conversation))
             return exchange
+
+        async def go_on(sequel: Callable[[], Conversation]) -> None:
+            try:
+                await run_in_threadpool(lambda: start(sequel()))
+            except Exception as cause:
+                raise _as_api_error(cause, model.own_words) from None
 
         def release() -> None:
             generation.cancel()
@@ -56,13 +66,14 @@ class Service:
         self._open.add(generation)
         try:
             with self._refusals(record.endpoint, model):
-                exchange = await run_in_threadpool(start, await read_body(request))
+                exchange = await run_in_threadpool(begin, await read_body(request))
         except BaseException:
             self._open.discard(generation)
             raise
         record.id = exchange.writer.id
         self.monitor.begin(record)
-        return Reply(exchange, generation, record, self.settings, release)
+        start_sequel = partial(go_on, exchange.sequel) if exchange.sequel else None
+        return Reply(exchange, generation, record, self.settings, release, start_sequel)
 
     async def compute(
         self, request: Request, model: type[Model], answer: Callable[[Model], Json]

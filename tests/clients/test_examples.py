@@ -10,9 +10,9 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "docs/examples").glob("*.py"))
 
 
 def script(prompt):
-    if "Sunny, 21 degrees." in prompt:
+    if "Sunny, 21 degrees." in prompt and "final answer as JSON" not in prompt:
         return "It is sunny."
-    if "get_weather" in prompt:
+    if "get_weather" in prompt and "Sunny, 21 degrees." not in prompt:
         return call(city="Lisbon")
     if "final_result" in prompt:  # pydantic-ai asks for a typed answer through a tool.
         return call("final_result", name="Lisbon", country="Portugal")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.api.content import Part, as_parts, joined, text_in, text_of
+from mlx_fill.server.api.content import Part, as_parts, as_summary, joined, text_in, text_of
 from mlx_fill.server.api.fields import Body, Many
 from mlx_fill.server.api.limits import at_most
 from mlx_fill.server.api.messages.tools import ChangedTool
@@ -83,7 +83,7 @@ class ContentBlock(Part, ToolChange):
             yield Message("tool", "Error: " * self.is_error + text, call_id=self.tool_use_id, loads=loads)
         elif self.type == "compaction":
             if text:
-                yield Message("user", f"A summary of the conversation so far:\n{text}")
+                yield Message("user", as_summary(text))
             for change in self.tool_changes:
                 yield from change.messages(toolbox)
         else:

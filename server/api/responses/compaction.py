@@ -1,20 +1,18 @@
 """Compaction: the model sums a history up, and the client carries the summary in place of it."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlx_fill.server.api.body import parse_json
-from mlx_fill.server.api.content import text_of
+from mlx_fill.server.api.content import as_summary, text_of
 from mlx_fill.server.api.responses.history import ITEMS, as_json, lost
 from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.wire import Json, new_id
 from mlx_fill.server.engine.job import Limits
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError, ToolChoice
+from mlx_fill.server.prompt.conversation import Conversation, Message, ToolChoice
 
 SEAL = "mlx-fill.1."  # Tells our items from those that only OpenAI can read.
-MOST_SUMMARY_TOKENS = 4096
-LEAST_CLIPPED_CHARACTERS = 1000
 REQUEST = (
     "Stop here and write a summary that will replace the conversation above. Give the goal, the user's "
     "wishes, what has been done and found, exact names, paths and values that are still needed, and what "
@@ -22,12 +20,9 @@ REQUEST = (
 )
 
 
-def summarising(
-    conversation: Conversation, context_tokens: int, count: Callable[[Conversation], int]
-) -> Conversation:
-    """Asks for the summary, after a prompt that stays as it was, and so cached, if there is room for both."""
-    room = min(MOST_SUMMARY_TOKENS, context_tokens // 8)
-    asking = replace(
+def summarising(conversation: Conversation, tokens: int) -> Conversation:
+    """Asks for a summary of this many tokens at most. The tools stay in the prompt, which so stays cached."""
+    return replace(
         conversation,
         messages=(*conversation.messages, Message("user", REQUEST)),
         tool_choice=ToolChoice("auto" if conversation.shown_tools else "none"),
@@ -35,45 +30,14 @@ def summarising(
         answer=None,
         grammar=None,
         effort=conversation.effort or "none",
-        thinking_budget=room // 4,
-        limits=Limits(room),
-    )
-    while not _fits(asking, context_tokens - room, count):
-        if (shorter := _shortened(asking.messages)) == asking.messages:
-            break
-        asking = replace(asking, messages=shorter)
-    return asking
-
-
-def _fits(conversation: Conversation, tokens: int, count: Callable[[Conversation], int]) -> bool:
-    try:
-        return count(conversation) <= tokens
-    except RequestError as error:
-        if error.code != "context_length_exceeded":
-            raise
-        return False
-
-
-def _shortened(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """A history that has outgrown the context loses the middles of long messages, and then old messages."""
-    kept = int(messages[0].role == "system")
-    opening, turns = messages[:kept], messages[kept:]
-    longest = max(len(message.content) for message in turns)
-    if longest <= LEAST_CLIPPED_CHARACTERS:
-        first, *middle = turns[:-1] or turns  # The first states the task, and the last asks for the summary.
-        return (*opening, first, *middle[len(middle) // 4 + 1 :], turns[-1]) if middle else messages
-    end = longest // 3
-    return opening + tuple(
-        replace(m, content=f"{m.content[:end]}\n[…]\n{m.content[-end:]}")
-        if len(m.content) > 2 * end + 5
-        else m
-        for m in turns
+        thinking_budget=tokens // 4,
+        limits=Limits(tokens),
     )
 
 
 def sealed(summary: str, history: Sequence[InputItem]) -> Json:
     """The compaction item. It carries all that it stands for, and so outlives the server's memory."""
-    said = {"role": "user", "content": f"A summary of the conversation so far:\n{summary}"}
+    said = {"role": "user", "content": as_summary(summary)}
     settings = [
         item.model_copy(update={"type": "additional_tools"}) if item.tools else item
         for item in history
@@ -83,12 +47,12 @@ def sealed(summary: str, history: Sequence[InputItem]) -> Json:
     return {"type": "compaction", "id": new_id("cmp_"), "encrypted_content": SEAL + content}
 
 
-def unsealed(history: Sequence[InputItem]) -> list[InputItem]:
-    """A compaction item takes the place of all before it, apart from what people said."""
+def unsealed(history: Sequence[InputItem], kept_characters: int) -> list[InputItem]:
+    """The last compaction item takes the place of all before it that is not `retained`."""
     start, opening = 0, []
     for at, item in reversed(list(enumerate(history))):
         if item.type == "compaction" and (contents := _contents(item.encrypted_content)):
-            start, opening = at + 1, [*filter(_is_from_people, history[:at]), *contents]
+            start, opening = at + 1, [*retained(history[:at], kept_characters), *contents]
             break
     unreadable = lost("The summary of the conversation so far")
     return opening + [unreadable if item.type == "compaction" else item for item in history[start:]]
@@ -103,17 +67,13 @@ def _contents(content: str) -> list[InputItem]:
         return []
 
 
-def _is_from_people(item: InputItem) -> bool:
-    return item.type == "message" and item.role != "assistant"
-
-
-def retained(history: Sequence[InputItem], characters: int) -> list[Json]:
+def retained(history: Sequence[InputItem], characters: int) -> list[InputItem]:
     """What stays word for word beside a summary: instructions, and the user's newest messages that fit."""
-    kept: list[Json] = []
-    for item in filter(_is_from_people, reversed(history)):
-        text = text_of(item.content)
-        characters -= len(text) if item.role == "user" else 0
+    kept = []
+    for item in reversed(history):
+        if item.type != "message" or item.role == "assistant":
+            continue
+        characters -= len(text_of(item.content)) if item.role == "user" else 0
         if item.role != "user" or characters >= 0:
-            head = {"type": "message", "id": new_id("msg_"), "status": "completed", "role": item.role}
-            kept.append(head | {"content": [{"type": "input_text", "text": text}]})
+            kept.append(item)
     return kept[::-1]

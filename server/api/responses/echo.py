@@ -28,7 +28,7 @@ def echo(request: ResponsesRequest) -> Json:
         "tool_choice": request.tool_choice.echo(),
         "parallel_tool_calls": request.parallel_tool_calls,
         "max_tool_calls": request.max_tool_calls,
-        "truncation": "disabled",
+        "truncation": request.truncation,
         "background": False,
         "service_tier": "default",
     }

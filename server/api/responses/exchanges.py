@@ -1,11 +1,10 @@
 """Joins a request to its history, and to the writer of its reply."""
 
-from collections.abc import Callable
 from functools import partial
 
 from mlx_fill.server.api.backend import Backend
 from mlx_fill.server.api.dialect import Exchange
-from mlx_fill.server.api.responses import compaction
+from mlx_fill.server.api.responses import compaction, fitting
 from mlx_fill.server.api.responses.history import as_json, history_of
 from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.responses.reply import ResponsesWriter
@@ -13,44 +12,68 @@ from mlx_fill.server.api.responses.request import CompactRequest, ResponsesReque
 from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.responses.summary import CompactedWriter, SummaryWriter
 from mlx_fill.server.api.responses.tools import Catalogue
-from mlx_fill.server.api.wire import Json, dumps
+from mlx_fill.server.api.wire import Json
 from mlx_fill.server.prompt.conversation import Conversation
+
+MOST_REPLY_TOKENS = 4096  # The room that a shortened prompt leaves, unless the context is small.
 
 
 class Responses:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._reply_tokens = min(MOST_REPLY_TOKENS, backend.context_tokens // 8)
+        self._fits = fitting.within(backend.context_tokens - self._reply_tokens, self._count)
+        # Of the user's words, about a quarter of the context stays beside a summary.
+        self._kept_characters = backend.context_tokens
         self.store = Store()
 
     def exchange(self, request: ResponsesRequest, model: str) -> Exchange:
         history = history_of(request, self.store)
-        items, catalogue = compaction.unsealed(history), Catalogue(request.tools)
+        items = compaction.unsealed(history, self._kept_characters)
+        catalogue = Catalogue(request.tools)
         conversation = request.continuing(items, catalogue)
-        triggered = bool(request.input) and request.input[-1].type == "compaction_trigger"
-        if not (triggered or isinstance(request, CompactRequest)):
-            writer = ResponsesWriter(request, model, catalogue.offers, self._keeper(request, history))
-            return Exchange(conversation, writer, request.stream)
+        if not (request.only_compacts or self._is_due(request, conversation)):
+            keep = partial(self._keep, request, as_json(history) if request.store else b"")
+            writer = ResponsesWriter(request, model, catalogue.offers, keep)
+            return Exchange(self._truncated(request, conversation), writer, request.stream)
 
-        context = self._backend.context_tokens
-        retained = compaction.retained(history, characters=context // 2)  # About an eighth of the context.
+        retained = compaction.retained(history, self._kept_characters)
+        asking = compaction.summarising(conversation, self._reply_tokens)
+        asking = fitting.without_oldest(fitting.clipped(asking, self._fits), self._fits)
         seal = partial(compaction.sealed, history=items)
         if isinstance(request, CompactRequest):
-            writer = CompactedWriter(request, model, seal, retained)
-        else:
-            writer = SummaryWriter(
-                request, model, seal, partial(self._keep, request, dumps(retained).encode())
+            return Exchange(asking, CompactedWriter(request, model, seal, retained), stream=False)
+        keep = partial(self._keep, request, as_json(retained))
+        summary = SummaryWriter(request, model, catalogue.offers, keep, seal)
+
+        def compacted() -> Conversation:
+            window = compaction.unsealed(
+                [*retained, InputItem.model_validate(summary.item)], self._kept_characters
             )
-        return Exchange(compaction.summarising(conversation, context, self._count), writer, request.stream)
+            return self._truncated(request, request.continuing(window, Catalogue(request.tools)))
+
+        return Exchange(asking, summary, request.stream, sequel=None if request.only_compacts else compacted)
 
     def count_input(self, request: ResponsesRequest) -> Json:
-        tokens = self._count(self.exchange(request, self._backend.name).conversation)
-        return {"object": "response.input_tokens", "input_tokens": tokens}
+        items = compaction.unsealed(history_of(request, self.store), self._kept_characters)
+        conversation = self._truncated(request, request.continuing(items, Catalogue(request.tools)))
+        return {"object": "response.input_tokens", "input_tokens": self._count(conversation)}
+
+    def _is_due(self, request: ResponsesRequest, conversation: Conversation) -> bool:
+        """Clients set thresholds for larger models, so compaction is also due when the context is full."""
+        rules = [rule for rule in request.context_management if rule.type == "compaction"]
+        if not rules:
+            return False
+        most = self._backend.context_tokens - self._reply_tokens
+        return not fitting.within(min(rules[0].compact_threshold or most, most), self._count)(conversation)
+
+    def _truncated(self, request: ResponsesRequest, conversation: Conversation) -> Conversation:
+        return (
+            fitting.without_oldest(conversation, self._fits) if request.truncation == "auto" else conversation
+        )
 
     def _count(self, conversation: Conversation) -> int:
         return len(self._backend.render(conversation)[1])
-
-    def _keeper(self, request: ResponsesRequest, history: list[InputItem]) -> Callable[[Json], None]:
-        return partial(self._keep, request, as_json(history) if request.store else b"")
 
     def _keep(self, request: ResponsesRequest, history: bytes, response: Json) -> None:
         if request.store:

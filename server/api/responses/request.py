@@ -2,19 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlx_fill.server.api.answers import Constrained
 from mlx_fill.server.api.content import whole_turns
-from mlx_fill.server.api.fields import Many, Stop, TokenLimit, TopLogprobs, Unsupported, UnsupportedIfSet
+from mlx_fill.server.api.fields import (
+    Body,
+    Many,
+    Stop,
+    TokenLimit,
+    TopLogprobs,
+    Unsupported,
+    UnsupportedIfSet,
+)
 from mlx_fill.server.api.responses.items import Input, InputItem, TextOptions
 from mlx_fill.server.api.responses.tools import Catalogue, DeclaredTools, ResponsesToolChoice
 from mlx_fill.server.api.templated import Templated
 from mlx_fill.server.api.tools import Mode, mode_as_object
 from mlx_fill.server.engine.job import Limits
 from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
+
+
+class ContextRule(Body):
+    type: str
+    compact_threshold: TokenLimit = None
 
 
 class ResponsesRequest(Templated, Constrained):
@@ -43,12 +56,19 @@ class ResponsesRequest(Templated, Constrained):
     include: Many[str] = ()
     top_logprobs: TopLogprobs = 0
     metadata: dict[str, Any] = Field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Many[ContextRule] = ()
     max_tool_calls: int | None = None  # It limits the calls to hosted tools, of which none is made.
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     background: UnsupportedIfSet = None
     conversation: Unsupported = None
     prompt: Unsupported = None
+
+    @property
+    def only_compacts(self) -> bool:
+        """Whether a summary is all that it asks for."""
+        return bool(self.input) and self.input[-1].type == "compaction_trigger"
 
     def continuing(self, items: Sequence[InputItem], catalogue: Catalogue) -> Conversation:
         """`items` is the whole history, with this request's input at its end."""
@@ -79,4 +99,8 @@ class CompactRequest(ResponsesRequest):
     """The body of POST /v1/responses/compact."""
 
     model: str  # Any name will do, but the protocol demands one here.
-    stream: UnsupportedIfSet = None  # type: ignore[assignment]
+    stream: Literal[False] = False
+
+    @property
+    def only_compacts(self) -> bool:
+        return True

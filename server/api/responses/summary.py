@@ -1,50 +1,69 @@
-"""Replies whose output is a compaction item, with the model's summary inside it."""
+"""Replies whose output opens with a compaction item, which has the model's summary inside it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from mlx_fill.parsers.events import Text
+from mlx_fill.server.api.content import text_of
 from mlx_fill.server.api.errors import ApiError
+from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.responses.reply import ResponsesWriter
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.wire import Json
+from mlx_fill.server.api.responses.tools import Offer
+from mlx_fill.server.api.usage import total
+from mlx_fill.server.api.wire import Json, new_id
 from mlx_fill.server.engine.job import Update
 
 Seal = Callable[[str], Json]  # Makes the item from the summary.
 
 
 class SummaryWriter(ResponsesWriter):
-    """The response to a `compaction_trigger`."""
+    """The first generation is the summary. If a second follows, it is written as any reply is."""
+
+    first_block_index = 1
 
     def __init__(
-        self, request: ResponsesRequest, model: str, seal: Seal, keep: Callable[[Json], None]
+        self,
+        request: ResponsesRequest,
+        model: str,
+        offers: Mapping[str, Offer],
+        keep: Callable[[Json], None],
+        seal: Seal,
     ) -> None:
-        super().__init__(request, model, {}, keep)
+        super().__init__(request, model, offers, keep)
+        self.item: Json | None = None
         self._seal = seal
         self._pieces: list[str] = []
 
     def write(self, update: Update) -> Iterator[Json]:
+        if not self.item:
+            return self._summarise(update)
+        if finish := update.finish:
+            update = replace(update, finish=replace(finish, tally=total([finish.tally, self._finish.tally])))
+        return super().write(update)
+
+    def _summarise(self, update: Update) -> Iterator[Json]:
         self._pieces += (event.text for event in update.events if isinstance(event, Text))
         if not update.finish:
             return
-        self._finish = update.finish
         if not (summary := "".join(self._pieces).strip()):
             # The client would throw its history away, and have nothing for it.
             raise ApiError(500, "The model wrote no summary, so nothing was compacted.")
-        self._output.append(item := self._seal(summary))
-        yield self._event("output_item.added", output_index=0, item=item)
-        yield self._event("output_item.done", output_index=0, item=item)
-
-    @property
-    def _cut_short(self) -> bool:
-        """A summary that met its limit still serves, and a client would discard an incomplete one."""
-        return False
+        # A summary that met its limit still serves, and a client would discard an incomplete response.
+        self._finish = replace(update.finish, reason="stop")
+        self.item = self._seal(summary)
+        self._output.append(self.item)
+        yield self._event("output_item.added", output_index=0, item=self.item)
+        yield self._event("output_item.done", output_index=0, item=self.item)
 
 
 class CompactedWriter(SummaryWriter):
-    """The reply of /v1/responses/compact: the input for the next request."""
+    """The reply of /v1/responses/compact: the input for the next request. It is never streamed or stored."""
 
-    def __init__(self, request: ResponsesRequest, model: str, seal: Seal, retained: list[Json]) -> None:
-        super().__init__(request, model, seal, keep=lambda _: None)
+    def __init__(
+        self, request: ResponsesRequest, model: str, seal: Seal, retained: Sequence[InputItem]
+    ) -> None:
+        super().__init__(request, model, {}, lambda _: None, seal)
         self._retained = retained
 
     def close(self) -> Iterator[Json]:
@@ -53,4 +72,18 @@ class CompactedWriter(SummaryWriter):
     def whole(self) -> Json:
         response = super().whole()
         shared = {key: response[key] for key in ("id", "created_at", "usage")}
-        return shared | {"object": "response.compaction", "output": [*self._retained, *self._output]}
+        return shared | {
+            "object": "response.compaction",
+            "output": [*map(_message, self._retained), self.item],
+        }
+
+
+def _message(item: InputItem) -> Json:
+    content = [{"type": "input_text", "text": text_of(item.content)}]
+    return {
+        "type": "message",
+        "id": new_id("msg_"),
+        "status": "completed",
+        "role": item.role,
+        "content": content,
+    }

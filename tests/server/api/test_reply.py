@@ -6,6 +6,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import pytest
 
@@ -152,7 +153,7 @@ def test_client_that_never_reads_is_cut_off():
         (
             RESPONSES,
             ResponsesRequest,
-            Responses(backend=None).exchange,
+            Responses(Mock(context_tokens=1000)).exchange,
             '"completed"',
             "response.incomplete",
         ),
