@@ -33,7 +33,7 @@ class Reasoning(Body):
 class Thinking(Body):
     """Anthropic's object, which DeepSeek and Z.ai also take in chat completions."""
 
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
     budget_tokens: TokenLimit = None
 
 

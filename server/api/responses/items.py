@@ -31,11 +31,19 @@ class TextOptions(Body):
     format: AnswerFormat | None = None
 
 
+class Configuration(Body):
+    """What a `configuration_update` item sets."""
+
+    tools: ToolUpdate = ToolUpdate()
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+
+
 class InputItem(Body):
     """An item of a type that has no reading of its own is read as the call, result or text that it is."""
 
     type: str = "message"
-    id: str = ""
+    id: str = ""  # Of the item that an `item_reference` stands for.
     role: Role | None = None
     content: Content = ()
     summary: Content = ()
@@ -47,10 +55,7 @@ class InputItem(Body):
     output: Content = ()
     tools: ToolList = ()
     encrypted_content: str = ""
-    # These three are a `configuration_update`'s.
-    tool_update: ToolUpdate = ToolUpdate()
-    reasoning: Reasoning = Reasoning()
-    text: TextOptions = TextOptions()
+    configuration: Configuration = Configuration()
 
     @model_validator(mode="before")
     @classmethod
@@ -58,9 +63,12 @@ class InputItem(Body):
         if not isinstance(item, dict):
             return item
         kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
-        if kind == "configuration_update" and "tools" in item:
-            return item | {"tools": None, "tool_update": item["tools"]}
-        return item | {"type": kind} if kind in KNOWN else _in_known_terms(str(kind), item)
+        if kind == "configuration_update":
+            # Its keys mean other things in other items. A stored one is nested already.
+            return {"type": kind, "configuration": item.get("configuration", item)}
+        if kind not in KNOWN:
+            return _in_known_terms(str(kind), item)
+        return item | {"type": kind, "id": item.get("id") if kind == "item_reference" else None}
 
     def messages(self, catalogue: Catalogue) -> Iterator[Message]:
         toolbox = catalogue.toolbox
@@ -81,7 +89,7 @@ class InputItem(Body):
         elif self.type == "additional_tools":
             yield from toolbox.change(add=catalogue.define(self.tools))
         elif self.type == "configuration_update":
-            yield from self.tool_update.messages(catalogue)
+            yield from self.configuration.tools.messages(catalogue)
         if self.type in RESULTS or (self.type in CALLS and self.output):
             yield Message("tool", text_of(self.output), call_id=self.call_id)
 

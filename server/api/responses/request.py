@@ -79,7 +79,7 @@ class ResponsesRequest(Templated, Constrained):
             (Message("system", self.instructions), *turns) if self.instructions else turns,
             self.tool_choice.choice(catalogue, self.parallel_tool_calls),
         )
-        updates = [item for item in reversed(items) if item.type == "configuration_update"]
+        updates = [item.configuration for item in reversed(items) if item.type == "configuration_update"]
         answer_format = next(filter(None, (update.text.format for update in updates)), self.text.format)
         answer, grammar = self.answer_form(answer_format.answer() if answer_format else None)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include

@@ -143,6 +143,12 @@ def test_item_of_a_new_type_gives_its_text_or_nothing(http):
     assert rendered(http, RESPONSES, history(RESPONSES, *items)) == rendered(http, RESPONSES, plain)
 
 
+def test_stray_fields_of_a_known_item_are_ignored(http):
+    plain = {"role": "assistant", "content": "Kept."}
+    stray = plain | {"id": 7, "text": "Kept.", "reasoning": "Hm."}
+    assert len({rendered(http, RESPONSES, history(RESPONSES, item)) for item in (plain, stray)}) == 1
+
+
 def test_calls_of_every_other_kind_render_as_function_calls_do(http):
     function = {"name": "shell", "arguments": {"action": "ls"}}
     expected = history(

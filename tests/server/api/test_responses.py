@@ -158,6 +158,16 @@ def test_cut_call_is_never_done(http):
         assert (reply["status"], reply["output"]) == ("incomplete", [])
 
 
+def test_reply_repeats_its_request_in_the_fields_that_open_responses_requires(http):
+    answer = {"type": "json_schema", "name": "a", "description": "", "schema": {"const": 1}, "strict": True}
+    sent = {"top_p": 0.5, "presence_penalty": 0.25, "text": {"format": answer}, "prompt_cache_key": "k"}
+    events = streamed(http, RESPONSES, asking(RESPONSES, "1", reasoning={"effort": "low"}, **sent))
+    first, last = events[0]["response"], events[-1]["response"]
+    assert first.keys() == last.keys() and last.items() >= sent.items()
+    assert (last["reasoning"], last["temperature"]) == ({"effort": "low", "summary": None}, 1)
+    assert first["completed_at"] is None and last["completed_at"] >= last["created_at"]
+
+
 def test_logprobs_come_when_included(http):
     body = asking(RESPONSES, "One two", include=["message.output_text.logprobs"])
     (part,) = streamed(http, RESPONSES, body)[-1]["response"]["output"][0]["content"]

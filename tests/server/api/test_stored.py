@@ -27,6 +27,13 @@ def test_references_render_as_their_items_do(http, kind):
     assert rendered(http, RESPONSES, followed_by(*references, result)) == expected
 
 
+def test_configuration_update_holds_for_the_responses_that_continue_it(http):
+    answer = {"type": "json_schema", "description": "In Welsh.", "schema": {"const": 1}}
+    update = {"type": "configuration_update", "text": {"format": answer}}
+    first = whole(http, RESPONSES, followed_by(update) | {"max_output_tokens": 0})
+    assert "In Welsh." in rendered(http, RESPONSES, {"input": "More.", "previous_response_id": first["id"]})
+
+
 def test_response_is_fetched_as_it_was_sent(http):
     for response in (whole(http, RESPONSES, BODY), streamed(http, RESPONSES, BODY)[-1]["response"]):
         assert http.get(f"{RESPONSES}/{response['id']}").json() == response
