@@ -86,7 +86,12 @@ class CallReader:
         scan.seek(end)
         found = yield from scan.until(form.aftermath, pieces.append)
         scan.seek(here)
-        return bool(found and found.kind == "string_end") or '"' in "".join(pieces).partition("\n")[0]
+        if found and found.kind == "string_end":
+            return True
+        line = "".join(pieces).partition("\n")[0]
+        if scan.truncated and not found and (begun := form.aftermath.growing.search(line)):
+            line = line[: begun.start() + 1]  # The cut fell in what may be the next call's opening.
+        return '"' in line
 
     def _keep_stray(self) -> None:
         if self._stray_start is not None:

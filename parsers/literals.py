@@ -284,7 +284,8 @@ def _constant_or_number(word: str) -> str:
             return spellings[0]
     if not _LOOSE_NUMBER.fullmatch(word):
         return ""
-    if not math.isfinite(float(word)):
+    is_integer = word.lstrip("-").isdigit() and len(word) <= sys.int_info.default_max_str_digits
+    if not (is_integer or math.isfinite(float(word))):
         return quoted(word)
     if _JSON_NUMBER.fullmatch(word):
         return word

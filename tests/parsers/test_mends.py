@@ -20,6 +20,7 @@ TYPED = [  # The schema, what the model writes, what the client gets.
     ({"type": "object", "properties": {"id": STRING}}, {"id": 7}, {"id": "7"}),
     (INTEGER | {"maximum": 100}, 250, 250),
     (INTEGER, 2.5, 2.5),
+    (INTEGER, 10**400, 10**400),
     (INTEGER, "0071", "0071"),
     (INTEGER, "5%", "5%"),
     ({"type": "array"}, "Cork", "Cork"),
@@ -107,6 +108,15 @@ def test_a_missing_comma_or_quote_does_not_join_two_arguments(arguments):
 
 def test_a_second_set_of_arguments_is_not_dropped():
     assert not read("hermes", hermes('{"path": "a"}, "parameters": {"path": "b"}')).calls
+
+
+# In pythonic, only the next call's whole name shows that a string in single quotes has ended.
+@pytest.mark.parametrize("name", [name for name in ESCAPING if name != "pythonic"])
+def test_a_call_stays_whole_wherever_the_next_is_cut_off(name):
+    first = ("tide", {"port": "Cork"})
+    text = written(name, first, ("save", {"path": "Zed"}))
+    for cut in range(text.index("Cork") + len('Cork"}}'), text.index("Zed")):
+        assert calls_of(read(name, text[:cut], truncated=True)) == [first], text[:cut]
 
 
 def test_prose_after_a_call_with_no_closing_marker_leaves_it_whole():
