@@ -84,10 +84,10 @@ def guesses() -> None:
         for name, reply in (("copying", passages[-1]), ("not copying", " ".join(words))):
             filler, times = fill.filler(None, Context(passages)), []
             for token in VOCABULARY.encode(reply):
-                started = time.perf_counter()
+                started = time.process_time()
                 filler.advance(token, (), position)
                 planner.choose_widths([filler.propose(position, planner.appetite(curve, 1))], 1, curve)
-                times.append(1000 * (time.perf_counter() - started))
+                times.append(1000 * (time.process_time() - started))
             print(f"  choosing a guess, {name}: {statistics.mean(times):.3f} ms a step")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from mlx_fill.fill.echo import escape
 from mlx_fill.fill.guess import Context, Ended, Span
 from mlx_fill.fill.habits import Habits, stems
+from mlx_fill.fill.library import escape
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.values import FOCUS_CHARS, Values
 from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position, Section
@@ -50,7 +50,13 @@ class CallSource:
             return []
         return self._rest(position.tool, (*position.keys, position.key), "copied")
 
-    def learn(self, events: Sequence[Event]) -> None:
+    def advance(self, token: int, events: Sequence[Event]) -> None:
+        self._learn(events)
+
+    def finish(self, events: Sequence[Event]) -> None:
+        self._learn(events)
+
+    def _learn(self, events: Sequence[Event]) -> None:
         for event in events:
             if isinstance(event, CallStart):
                 self._call = [event.name]

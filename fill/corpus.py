@@ -1,76 +1,142 @@
-"""Text indexed for the question "where has this ending appeared before?", in fixed time and memory."""
+"""Tokens indexed for the question "where has this ending appeared before?", in fixed time and memory."""
 
 import threading
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
-_WORD = 6  # Bytes hashed at a time.
-_INDEXED = (1, 2, 4)  # The lengths of ending, in words, that have a table.
-_REACH = _WORD * _INDEXED[-1]
-_LONGEST = 64  # Matches are not measured past this many bytes.
-_MOST_SLOTS = 1 << 21
+ORDERS = (1, 2, 3, 4, 6, 12, 32)  # The lengths of ending, in tokens, that are indexed.
+LONGEST = 64  # Matches are not measured past this many tokens.
+BREAK = -1  # Stands between passages.
+
+_MOST_SLOTS = 1 << 20
+_NOTHING_YET = (-2,) * (LONGEST - 1) + (BREAK,)  # It matches the start of any passage, and no more.
+_COLLISIONS = 4  # Places of other endings that a search passes over before it gives up.
+_CHUNK = 8192  # Tokens indexed while others wait for the lock.
+_STEPS = tuple(pairwise((0, *ORDERS)))
 _MIX = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
-BREAK = b"\0"  # Stands between passages.
+
+
+class Ending:
+    """The last tokens of a text, and a hash of them for each of the `ORDERS`."""
+
+    __slots__ = ("hashes", "packed", "tokens")
+
+    def __init__(self, tokens: Sequence[int] = _NOTHING_YET) -> None:
+        self.tokens = array("i", tokens[-LONGEST:])
+        self.packed = self.tokens.tobytes()
+        self.hashes: list[int] = []
+        code = 0
+        for near, far in _STEPS:
+            for token in self.tokens[LONGEST - far : LONGEST - near][::-1]:
+                code = (code + token) * _MIX & _MASK
+            self.hashes.append(code)
+
+    def then(self, tokens: Sequence[int]) -> "Ending":
+        return Ending(self.tokens + array("i", list(tokens)))
 
 
 class Corpus:
-    """As in an LZ compressor, a table keeps the latest place of each hash, and the text confirms a hit.
+    """Hash chains, as in an LZ compressor. A place is that of the token which followed an ending.
 
-    When the text is full it starts over, so nothing is ever deleted.
+    A table has the latest place of each hash, each place links to the one before it, and the tokens
+    confirm a hit. Nothing is ever changed or removed, so reading needs no lock.
     """
 
-    def __init__(self, capacity_bytes: int) -> None:
-        self.capacity_bytes = capacity_bytes
-        self.text = bytearray(_LONGEST + capacity_bytes + 1)
-        self.end = _LONGEST
-        self._shift = 64 - max(min(capacity_bytes // 2, _MOST_SLOTS - 1), 256).bit_length()
-        # Written through at once, so that no request waits for its pages.
-        self._tables = np.full((len(_INDEXED), 1 << (64 - self._shift)), 0, np.int32)
-        self._passages: set[int] = set()
+    def __init__(self, capacity: int) -> None:
+        size = LONGEST + capacity + 1
+        self._shift = 64 - (min(max(capacity, 2), _MOST_SLOTS) - 1).bit_length()
+        self._packed = bytearray(array("i", [BREAK])) * size
+        self.tokens = memoryview(self._packed).cast("i")
+        self._latest = [np.zeros(1 << (64 - self._shift), np.int32).data for _ in ORDERS]
+        self._links = [np.zeros(size, np.int32).data for _ in ORDERS]
+        self.end = LONGEST
+        self._starts: list[int] = []  # Where each of the sources' stretches begins.
+        self._sources: list[str] = []
         self._lock = threading.Lock()
 
-    def is_new(self, passage: str) -> bool:
-        """True once for each passage, and again after the text has started over."""
-        new = hash(passage) not in self._passages
-        self._passages.add(hash(passage))
-        return new
+    @property
+    def room(self) -> int:
+        return len(self.tokens) - 1 - self.end
 
-    def add(self, text: bytes) -> None:
-        text = text[_LONGEST + 1 - len(self.text) :]
+    def add(self, tokens: Sequence[int], source: str) -> None:
+        """What there is no room for is left out."""
         with self._lock:
-            if self.end + len(text) >= len(self.text):
-                self.end = _LONGEST
-                self._passages.clear()
-            start, self.end = self.end, self.end + len(text)
-            self.text[start : self.end + 1] = text + BREAK
-            # words[_REACH + i] is the word that ends just before byte start + i.
-            eights = np.ndarray(len(text) + _REACH, "<u8", self.text, start - _REACH - 8, (1,))
-            words = eights >> np.uint64(8 * (8 - _WORD))
-            places = np.arange(start, self.end, dtype=np.int32)
-            hashes = np.zeros(len(text), np.uint64)
-            for count in range(1, _INDEXED[-1] + 1):
-                offset = _REACH - (count - 1) * _WORD
-                hashes = (hashes + words[offset : offset + len(text)]) * np.uint64(_MIX)
-                if count in _INDEXED:
-                    self._tables[_INDEXED.index(count), hashes >> np.uint64(self._shift)] = places
+            start = self.end
+            self.end = end = start + min(len(tokens), self.room)
+            self.tokens[start:end] = array("i", tokens[: end - start])
+            if self._sources[-1:] != [source]:
+                self._sources.append(source)
+                self._starts.append(start)
+        for at in range(start, end, _CHUNK):
+            self._index(at, min(at + _CHUNK, end))
 
-    def find(self, written: bytearray) -> tuple[int, int]:
-        """(place, length) of the longest known match for the end of `written`; length 0 if there is none."""
-        best, code = (0, 0), 0
-        for count in range(1, min(_INDEXED[-1], len(written) // _WORD) + 1):
-            end = len(written) - (count - 1) * _WORD
-            code = (code + int.from_bytes(written[end - _WORD : end], "little")) * _MIX & _MASK
-            if count in _INDEXED:
-                place = self._tables.item(_INDEXED.index(count), code >> self._shift)
-                if not place:  # A longer ending cannot be known if this one is not.
-                    break
-                if place != best[0] and (length := self.match(written, place)) >= max(_WORD, best[1]):
-                    best = (place, length)
-        return best
+    def append(self, token: int, after: Ending) -> None:
+        """A quick `add` of one more token from the last source, for a corpus that one thread owns."""
+        place = self.end
+        self.tokens[place] = token
+        for code, latest, links in zip(after.hashes, self._latest, self._links, strict=True):
+            slot = code >> self._shift
+            links[place], latest[slot] = latest[slot], place
+        self.end += 1
 
-    def match(self, written: bytearray, place: int) -> int:
-        """How many bytes before `place` are the same as the end of `written`."""
-        size = min(_LONGEST, len(written))
-        differ = int.from_bytes(written[-size:]) ^ int.from_bytes(self.text[place - size : place])
-        return ((differ & -differ).bit_length() - 1) // 8 if differ else size
+    def grown(self, capacity: int) -> "Corpus":
+        larger = Corpus(capacity)
+        for source, start, end in zip(
+            self._sources, self._starts, [*self._starts[1:], self.end], strict=True
+        ):
+            larger.add(self.tokens[start:end], source)
+        return larger
+
+    def places(self, ending: Ending, level: int, most: int) -> list[int]:
+        """Where the last `ORDERS[level]` tokens of the ending stood, the latest first."""
+        place = self._latest[level][ending.hashes[level] >> self._shift]
+        if not (place and most):
+            return []
+        links, confirms = self._links[level], self._packed.endswith
+        wanted, found = ending.packed[-4 * ORDERS[level] :], []
+        for _ in range(most + _COLLISIONS):
+            if confirms(wanted, 0, 4 * place):
+                found.append(place)
+            if not (place := links[place]) or len(found) == most:
+                break
+        return found
+
+    def match(self, ending: Ending, place: int) -> int:
+        """How many tokens before `place` are those of the ending."""
+        before = self._packed[4 * (place - LONGEST) : 4 * place]
+        differ = int.from_bytes(ending.packed, "little") ^ int.from_bytes(before, "little")
+        return LONGEST - (differ.bit_length() + 31) // 32
+
+    def passage(self, start: int, length: int) -> list[int]:
+        """Fewer tokens than `length` if the passage ends first."""
+        tokens = self.tokens[start : start + length].tolist()
+        return tokens[: tokens.index(BREAK)] if BREAK in tokens else tokens
+
+    def source(self, place: int) -> str:
+        return self._sources[bisect_right(self._starts, place) - 1]
+
+    def _index(self, start: int, end: int) -> None:
+        reach = ORDERS[-1]
+        tokens = np.asarray(self.tokens[start - reach : end]).astype(np.uint64)
+        hashes = np.zeros(end - start, np.uint64)
+        for length in range(1, reach + 1):
+            hashes = (hashes + tokens[reach - length : -length]) * np.uint64(_MIX)
+            if length in ORDERS:
+                self._link(ORDERS.index(length), start, hashes >> np.uint64(self._shift))
+
+    def _link(self, level: int, start: int, slots: np.ndarray) -> None:
+        """Sorted by slot, each place follows the one that it links to, but for a slot's first."""
+        order = slots.argsort(kind="stable")
+        slots, places = slots[order], order + start
+        same = slots[1:] == slots[:-1]
+        last = np.append(~same, True)
+        latest, links = np.asarray(self._latest[level]), np.asarray(self._links[level])
+        with self._lock:
+            links[places] = latest[slots]
+            links[places[1:][same]] = places[:-1][same]
+            latest[slots[last]] = places[last]

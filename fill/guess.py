@@ -1,12 +1,16 @@
 """What guess sources see and what they offer."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from mlx_fill.parsers.events import Position
+from mlx_fill.parsers.events import Event, Position
 
 Ended = tuple[str, tuple[str, ...]]  # The tool and the keys of a call whose closing markup is being written.
+
+_FENCE = re.compile(rb"(?:\n|\\n)?```")
+_FENCED_BYTES = 400
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,15 @@ class Span(NamedTuple):
     depth: int = 0  # Bytes of it already written. The deeper a span, the surer its next token.
     onward: float = 0.95  # The same prior for its later tokens.
     whole: bool = False  # What it copies ends here.
+    tokens: Sequence[int] = ()  # Of all the spans up to here, where they are known without the tokenizer.
+    renamed: bool = False  # It has the reply's renames in it, which a plain copy of the same text lacks.
+
+
+def until_fence(text: bytes, written: bytearray) -> bytes:
+    """A value that is copied from a code block ends with the block, unless it has fences of its own."""
+    if b"```" in text and b"```" not in written[-_FENCED_BYTES:] and (fence := _FENCE.search(text)):
+        return text[: fence.start()]
+    return text
 
 
 class Appetite(NamedTuple):
@@ -42,6 +55,11 @@ class Appetite(NamedTuple):
 class Source(Protocol):
     def suggest(self, written: bytearray, position: Position) -> list[Span]:
         """Spans that continue the reply, one after the other. Takes the same time at any context length."""
+
+    def advance(self, token: int, events: Sequence[Event]) -> None:
+        """The model wrote this token, and the parser made these events of it."""
+
+    def finish(self, events: Sequence[Event]) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)

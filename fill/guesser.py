@@ -1,124 +1,125 @@
-"""Picks among the sources' spans, turns them into tokens with odds, and learns from what the model wrote."""
+"""Asks a reply's sources for offers, turns the best into tokens, and tells them what the model wrote."""
 
-from bisect import bisect_right
-from collections.abc import Hashable, Sequence
+import logging
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
 from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.corpus import BREAK, Corpus
-from mlx_fill.fill.guess import Appetite, Ended, Guess, Source, Span
+from mlx_fill.fill.guess import Appetite, Ended, Guess, Source
 from mlx_fill.fill.odds import Odds
+from mlx_fill.fill.offer import Offer
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position
 
+logger = logging.getLogger(__name__)
+
 MAX_WIDTH = 64
-_DEPTHS = (1, 8, 12, 16, 24, 48, 96)  # Bytes; odds are kept for each range between these.
-_COPY_PRIORS = (0.1, 0.15, 0.3, 0.45, 0.6, 0.8, 0.93, 0.97)
+DROPPED = "Guesses from %s failed, so this reply goes on without them."
 _TOKEN_BYTES = 5  # A little more than most text has.
 _CONTEXT_TOKENS = 2  # Written tokens that go through the tokenizer with a guess.
+_LUCK_TOKENS = 20  # How far back a reply's luck reaches.
+_LUCK_GRADES = 4
 
 
 class Guesser:
+    """Guesses are optional, so a source that raises is dropped, and the reply goes on without it."""
+
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        odds: Odds,
-        copiers: Sequence[Source],
-        calls: CallSource | None,
-        history: Corpus,
+        self, vocabulary: Vocabulary, odds: Odds, copiers: Sequence[Source], calls: CallSource | None
     ) -> None:
         self._vocabulary = vocabulary
         self._odds = odds
-        self._history = history
         self._sources = [*copiers, calls] if calls else copiers
-        self.calls = calls
-        self.written = bytearray()
+        self._calls = calls
+        self._written = bytearray()
         self._recent: list[bytes] = []
-        self._spans: list[Span] = []
-        self._offset = 0  # Bytes of the spans that have come true.
+        self._fresh: list[Offer] = []  # Made for the next token.
+        self._holding: dict[Source, Offer] = {}  # Each source's latest offer that has been right so far.
+        self._luck = 0.5  # The share of the latest tokens that some source expected.
 
     def advance(self, token: int, events: Sequence[Event]) -> None:
-        """The last spans are scored whether or not they were verified, so learning costs no width."""
-        if self.calls:
-            self.calls.learn(events)
+        """Offers are scored whether or not they were verified, so learning costs no width."""
         piece = self._vocabulary.pieces[token]
-        self.written += piece
+        self._written += piece
         self._recent = [*self._recent, piece][-_CONTEXT_TOKENS:]
-        expected = b"".join([span.text for span in self._spans])[self._offset :]
-        if expected:
-            right = expected.startswith(piece)
-            # A wrong token is held against the span in which it went wrong.
-            agreed = next(
-                (n for n, (a, b) in enumerate(zip(piece, expected, strict=False)) if a != b), len(piece) - 1
-            )
-            if right or not piece.startswith(expected):
-                kind, _ = _kind(*self._locate(self._offset, self._offset + agreed + 1))
-                self._odds.record(kind, right)
-            self._offset += len(piece)
-            if not right:
-                self._spans = []
+        if offers := [*self._holding.values(), *self._fresh]:
+            right = [offer for offer in offers if offer.score(token, piece)]
+            self._fresh, self._holding = [], {offer.source: offer for offer in right if not offer.spent}
+            self._luck += (bool(right) - self._luck) / _LUCK_TOKENS
+        for source in self._sources:
+            try:
+                source.advance(token, events)
+            except Exception:
+                self._drop(source)
 
     def finish(self, events: Sequence[Event]) -> None:
-        if self.calls:
-            self.calls.learn(events)
-        self._history.add(bytes(self.written) + BREAK)
+        for source in self._sources:
+            try:
+                source.finish(events)
+            except Exception:
+                self._drop(source)
 
     def propose(self, position: Position, ended: Ended | None, appetite: Appetite) -> Guess:
-        if self.calls:
-            self.calls.ended = ended
-        best: list[Span] = []
-        best_chance = -1.0
-        for source in self._sources:
-            spans = source.suggest(self.written, position)
-            if spans and spans[-1].whole and self.calls:
-                spans += self.calls.close_value(position)
-            if spans := [span for span in spans if span.text]:
-                # Between values, a copy of another call only seems to know how this one goes on.
-                chance = self._odds.chance(*_kind(spans[0], 0)) + 0.2 * (
-                    source is self.calls and not position.key
-                )
-                if chance > best_chance:
-                    best, best_chance = spans, chance
-        self._spans, self._offset = best, 0
-        if best_chance < appetite.floor:
+        if self._calls:
+            self._calls.ended = ended
+        offers = self._fresh = [offer for source in self._sources if (offer := self._ask(source, position))]
+        if len(offers) > 1:
+            _weigh(offers)
+        if not offers or offers[0].chance < appetite.floor:
             return Guess()
-        text = b"".join([span.text for span in best])
+        # Where a likely offer has others beside it that begin alike, one of them may know more of the rest.
+        alike = [other for other in offers if other.agrees_with(offers[0])] if offers[0].chance > 0.5 else []
+        chosen = [offer for offer in alike if offer.spans[0].renamed] or alike or offers[:1]
+        guesses = [self._guess(offer, appetite.tokens) for offer in chosen]
+        return max(guesses, key=_expected_tokens) if len(guesses) > 1 else guesses[0]
+
+    def _ask(self, source: Source, position: Position) -> Offer | None:
+        try:
+            spans = source.suggest(self._written, position)
+        except Exception:
+            self._drop(source)
+            return None
+        if spans and spans[-1].whole and self._calls:
+            try:
+                spans += self._calls.close_value(position)
+            except Exception:
+                self._drop(self._calls)
+        spans = [span for span in spans if span.text]
+        luck = min(int(self._luck * _LUCK_GRADES), _LUCK_GRADES - 1)
+        return Offer(source, spans, self._odds, luck) if spans else None
+
+    def _guess(self, offer: Offer, wanted: int) -> Guess:
+        try:
+            tokens = offer.spans[-1].tokens or self._tokenise(offer, wanted)
+        except Exception:
+            self._drop(offer.source)
+            return Guess()
+        return offer.grade(tokens[:wanted], self._vocabulary)
+
+    def _tokenise(self, offer: Offer, wanted: int) -> Sequence[int]:
         # Tokenising is most of the cost, so a copy that is not yet sure gets only a few tokens.
-        unsure = best_chance < 0.7 and not best[0].prior
-        room = _TOKEN_BYTES * min(appetite.tokens + 1, 8 if unsure else MAX_WIDTH)
-        tokens = self._vocabulary.encode_after(
-            b"".join(self._recent), text[:room].decode(errors="ignore").encode()
-        )
-        if len(text) > room:
-            tokens = tokens[:-1]
-        return self._grade(tokens[: appetite.tokens])
+        unsure = offer.chance < 0.7 and not any(span.prior for span in offer.spans)
+        room = _TOKEN_BYTES * min(wanted + 1, 8 if unsure else MAX_WIDTH)
+        text = offer.text[:room].decode(errors="ignore").encode()
+        tokens = self._vocabulary.encode_after(b"".join(self._recent), text)
+        return tokens[:-1] if len(offer.text) > room else tokens
 
-    def _grade(self, tokens: list[int]) -> Guess:
-        chances, sources, start = [], [], 0
-        pieces, eos = self._vocabulary.pieces, self._vocabulary.eos
-        level_end = span_end = 0  # Odds change only past one of these.
-        for token in tokens:
-            if token in eos:  # Sampling it needs no pass over it.
-                break
-            end = start + len(pieces[token])
-            if start >= level_end or end > span_end:
-                span, offset = self._locate(start, end)
-                chance, depth = self._odds.chance(*_kind(span, offset)), span.depth + max(offset, 0)
-                span_end = start - offset + len(span.text)
-                level_end = next((start + edge - depth for edge in _DEPTHS if edge > depth), span_end)
-            chances.append(chance)
-            sources.append(span.source)
-            start = end
-        return Guess(tokens[: len(chances)], chances, sources)
-
-    def _locate(self, start: int, end: int) -> tuple[Span, int]:
-        """The span that a token's last byte falls in, and where in it the token starts (or before it)."""
-        for span in self._spans:
-            if end <= len(span.text):
-                break
-            start, end = start - len(span.text), end - len(span.text)
-        return span, start
+    def _drop(self, source: Source) -> None:
+        logger.exception(DROPPED, type(source).__name__)
+        self._sources = [other for other in self._sources if other is not source]
+        if source is self._calls:
+            self._calls = None
 
 
-def _kind(span: Span, offset: int) -> tuple[Hashable, float]:
-    level = bisect_right(_DEPTHS, span.depth + max(offset, 0))
-    return (span.kind, level), max(_COPY_PRIORS[level], span.prior, span.onward if level else 0)
+def _weigh(offers: list[Offer]) -> None:
+    """Weighs each against the likeliest of the others, and sorts them, the likeliest first."""
+    offers.sort(key=lambda offer: -offer.chance)
+    first, second = ((offer, offer.chance) for offer in offers[:2])
+    for offer in offers:
+        offer.weigh_against(*(second if offer is offers[0] else first))
+    offers.sort(key=lambda offer: -offer.chance)
+
+
+def _expected_tokens(guess: Guess) -> float:
+    return sum(accumulate(guess.chances, mul))

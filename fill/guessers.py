@@ -1,40 +1,55 @@
 """Makes each reply's guesser, and holds what they share: indexed text and odds."""
 
-from mlx_fill.fill import echo
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.corpus import Corpus
+from mlx_fill.fill.counts import Counts
+from mlx_fill.fill.echo import EditedCopy, Rewrite
 from mlx_fill.fill.guess import Context, Source
-from mlx_fill.fill.guesser import Guesser
+from mlx_fill.fill.guesser import DROPPED, Guesser
 from mlx_fill.fill.habits import Habits
+from mlx_fill.fill.library import Library
 from mlx_fill.fill.odds import Odds
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.vocabulary import Vocabulary
 
-_PROMPT_BYTES = 8 << 20
-_HISTORY_BYTES = 1 << 20
+logger = logging.getLogger(__name__)
+
+_PREDICTION_CHARS = 500_000
 
 
 class Guessers:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._prompts = Corpus(_PROMPT_BYTES)
-        self._history = Corpus(_HISTORY_BYTES)
+        self._library = Library(vocabulary)
         self._odds = Odds()
 
     def start(self, context: Context, skeletons: Skeletons | None, habits: Habits | None) -> Guesser:
         """`skeletons` and `habits` are those of the request's tools, if it has any."""
-        calls = CallSource(skeletons, habits, context) if skeletons and habits else None
-        echo.index(self._prompts, context.passages, escapes=bool(skeletons and skeletons.escapes))
-        copiers: list[Source] = [
-            echo.Echo(self._prompts, "echo"),
-            echo.SelfEcho(),
-            echo.Echo(self._history, "history"),
-        ]
-        if context.prediction:
-            copiers.insert(0, echo.Rewrite(context.prediction, "prediction", 0.9))
-        elif not calls and (block := _code_block(context.focus)):
-            copiers.append(echo.Rewrite(block, "echo", 0.4))
-        return Guesser(self._vocabulary, Odds(self._odds), copiers, calls, self._history)
+        copiers: list[Source] = []
+        calls, prediction = None, context.prediction[:_PREDICTION_CHARS]
+        with _optional("the prompt's text"):
+            prompts = self._library.read(context.passages, escapes=bool(skeletons and skeletons.escapes))
+            counts = Counts(self._vocabulary, self._library, prompts, prediction)
+            copiers += [counts, EditedCopy(counts, self._vocabulary)]
+        with _optional("the tools"):
+            calls = CallSource(skeletons, habits, context) if skeletons and habits else None
+        with _optional("a text to rewrite"):
+            if prediction:
+                copiers.append(Rewrite(prediction, "prediction", 0.9))
+            elif not calls and (block := _code_block(context.focus)):
+                copiers.append(Rewrite(block, "echo", 0.4))
+        return Guesser(self._vocabulary, self._odds, copiers, calls)
+
+
+@contextmanager
+def _optional(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.exception(DROPPED, source)
 
 
 def _code_block(text: str) -> str:

@@ -3,27 +3,19 @@
 from collections.abc import Hashable
 
 _PRIOR_WEIGHT = 4.0
-_MEMORY = 200.0  # Outcomes; older ones fade.
+_FADE = 1 - 1 / 500  # About this many outcomes are remembered.
 
 
 class Odds:
-    """A reply's odds start from the server's, and soon show whether this reply is one that copies."""
+    """Kinds come from a fixed set, never from a request's text, so the table is bounded."""
 
-    def __init__(self, wider: "Odds | None" = None) -> None:
-        self._wider = wider
+    def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[float, float]] = {}
 
     def chance(self, kind: Hashable, prior: float) -> float:
-        weight = _PRIOR_WEIGHT
-        if self._wider:
-            prior = self._wider.chance(kind, prior)
-            weight /= max(1 - prior, 0.1)  # One miss says little about a kind that rarely misses.
         right, total = self._seen.get(kind, (0.0, 0.0))
-        return (right + prior * weight) / (total + weight)
+        return (right + prior * _PRIOR_WEIGHT) / (total + _PRIOR_WEIGHT)
 
     def record(self, kind: Hashable, was_right: bool) -> None:
         right, total = self._seen.get(kind, (0.0, 0.0))
-        fade = 1 - 1 / _MEMORY
-        self._seen[kind] = (right * fade + was_right, total * fade + 1)
-        if self._wider:
-            self._wider.record(kind, was_right)
+        self._seen[kind] = (right * _FADE + was_right, total * _FADE + 1)

@@ -11,7 +11,7 @@ from mlx_fill.fill.guess import Appetite, Guess
 # 33 is its own point because Metal's matrix kernels work in tiles of 32 rows.
 WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64)
 _HOPELESS = 0.02
-_MARGIN = 1.05  # A guess also gives up pipelining and costs time on the host.
+_MARGIN = 1.02  # A guess also gives up pipelining and costs time on the host.
 
 
 class Costs(Protocol):
@@ -69,7 +69,7 @@ def appetite(curve: Curve, sequences: int) -> Appetite:
         (cost / step - 1) * sequences / (width - sequences) for width, cost in curve if width > sequences
     ]
     cheapest = min(curve, key=lambda point: point[1] / point[0])[0]
-    return Appetite(min(max(min(rates, default=1.0), 0.1), 0.9), cheapest - 1)
+    return Appetite(min(max(min(rates, default=1.0), 0.05), 0.9), cheapest - 1)
 
 
 def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> list[int]:

@@ -25,11 +25,11 @@ from mlx_fill.server.startup import default_model
 _SPARE_TOKENS = 64  # A reply that has left its script still ends.
 
 
-def replay(model: str, runs: Sequence[Run]) -> str:
+def replay(model: str, runs: Sequence[Run], curves: Sequence[str]) -> str:
     model = model or default_model()
     card = ModelCard.read(model, locate(model, weights=False, code=False), Settings())
     with ExitStack() as stack:
-        player = _Player(card, stack)
+        player = _Player(card, curves, stack)
         turns = (turn for run in runs for turn in run.turns())
         progress = stack.enter_context(
             tqdm(turns, "Replaying", sum(map(len, runs)), unit="turn", leave=False)
@@ -37,7 +37,7 @@ def replay(model: str, runs: Sequence[Run]) -> str:
         outcomes = [(turn.place, *player.play(turn)) for turn in progress]
     if not any(player.answers.values()):
         raise UserError(f"No turn could be replayed.\n\n{report.outcomes(outcomes)}")
-    played = {name: (player.answers[name], curve) for name, curve in MAC_CURVES.items()}
+    played = {name: (player.answers[name], MAC_CURVES[name]) for name in curves}
     sections = [
         f"A replay on a scripted model, with the tokenizer and template of {model}.",
         report.outcomes(outcomes),
@@ -50,15 +50,15 @@ def replay(model: str, runs: Sequence[Run]) -> str:
 class _Player:
     """Has a server for each curve, since the planner's choices depend on it."""
 
-    def __init__(self, card: ModelCard, stack: ExitStack) -> None:
+    def __init__(self, card: ModelCard, curves: Sequence[str], stack: ExitStack) -> None:
         self._card = card
         self._vocabulary = card.vocabulary()
         self._replies: dict[str, str] = {}
         self._clients = {
             curve: stack.enter_context(_served(card, self._vocabulary, by_prompt(self._replies), curve))
-            for curve in MAC_CURVES
+            for curve in curves
         }
-        self.answers: dict[str, list[Answer]] = {curve: [] for curve in MAC_CURVES}
+        self.answers: dict[str, list[Answer]] = {curve: [] for curve in curves}
 
     def play(self, turn: Turn) -> tuple[Outcome, str]:
         """The worst outcome under any curve."""

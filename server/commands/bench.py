@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--estimate",
         choices=MAC_CURVES,
-        help="price the passes on this curve; serve with the same --cost-curve",
+        help="price the passes on this curve: serve with the same --cost-curve, or --replay under it alone",
     )
     parser.add_argument(
         "--replay",
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         load_openblas()
         from mlx_fill.server.replay import replay
 
-        print(replay(args.replay, runs))
+        print(replay(args.replay, runs, [args.estimate] if args.estimate else list(MAC_CURVES)))
         return
     if args.runs:
         raise UserError("--runs needs --replay.")

@@ -90,7 +90,7 @@ def test_prose_that_copies_nothing_is_decoded_plainly():
     generation = run(
         STORY, ask("Tell a story about a small boat and the harbour master."), cost_curve="m2-pro"
     )
-    assert not generation.tally.guessed
+    assert generation.tally.passes[1] == generation.passes - 1  # A guess may ride free on the prompt's pass.
 
 
 def test_a_long_reply_is_guessed_from_its_own_beginning():
