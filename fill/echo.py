@@ -59,9 +59,7 @@ class Echo:
         copying = self._copied > len(written) / 2
         priors = (0.5, 0.75) if how and (copying or in_value) else (0.0, 0.0)
         kind = (self._source, how, in_value, copying)
-        return [
-            Span(spelled, self._source, kind, priors[0], depth, priors[1], whole, renamed=spelled != text)
-        ]
+        return [Span(spelled, self._source, kind, priors[0], depth, priors[1], whole, leads=spelled != text)]
 
     def _follow(self, written: bytearray) -> tuple[int | None, str]:
         """Walk the reply and the text side by side, taking a changed word as a rename."""
@@ -172,6 +170,8 @@ class Rewrite(Echo):
     def suggest(self, written: bytearray, position: Position) -> list[Span]:
         place, how = self._locate(written)
         spans = [] if place is None else self._offer(place, how, written, position)
+        if self._depth >= _SURE:
+            spans = [span._replace(leads=True) for span in spans]
         if self._depth < len(written):
             return spans
         self._depth = max(self._depth, _SURE * bool(written))

@@ -35,7 +35,7 @@ class Span(NamedTuple):
     onward: float = 0.95  # The same prior for its later tokens.
     whole: bool = False  # What it copies ends here.
     tokens: Sequence[int] = ()  # Of all the spans up to here, where they are known without the tokenizer.
-    renamed: bool = False  # It has the reply's renames in it, which a plain copy of the same text lacks.
+    leads: bool = False  # It knows which text is being copied, or how: it outranks others that begin alike.
 
 
 def until_fence(text: bytes, written: bytearray) -> bytes:

@@ -70,7 +70,7 @@ class Guesser:
             return Guess()
         # Where a likely offer has others beside it that begin alike, one of them may know more of the rest.
         alike = [other for other in offers if other.agrees_with(offers[0])] if offers[0].chance > 0.5 else []
-        chosen = [offer for offer in alike if offer.spans[0].renamed] or alike or offers[:1]
+        chosen = [offer for offer in alike if offer.spans[0].leads] or alike or offers[:1]
         guesses = [self._guess(offer, appetite.tokens) for offer in chosen]
         return max(guesses, key=_expected_tokens) if len(guesses) > 1 else guesses[0]
 

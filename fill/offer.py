@@ -57,7 +57,7 @@ class Offer:
             if start >= level_end or end > span_end:
                 span, offset = self._locate(start, end)
                 chance, depth = self._odds.chance(*self._kind(span, offset)), span.depth + max(offset, 0)
-                if not span.onward and chance < _SURE:
+                if not (span.onward or span.leads) and chance < _SURE:
                     chance **= _PATIENCE
                 span_end = start - offset + len(span.text)
                 level = bisect_right(_DEPTHS, depth)
