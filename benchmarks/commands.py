@@ -32,7 +32,7 @@ def main() -> None:
         rows = {
             "--help": seconds("--help"),
             "serve --help": seconds("serve", "--help"),
-            "connect codex": seconds("connect", "codex"),
+            "connect codex": seconds("connect", "codex", "--context-tokens", "32768"),
             "parse --format": seconds(*hermes, one, text=small),
             "parse --format, 200 tools and a 1 MB argument": seconds(*hermes, many, text=large),
             "the same, with --chunk 4": seconds(*hermes, many, "--chunk", 4, text=large),

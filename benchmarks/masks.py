@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.constraints import Constraints
 from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Message
 from mlx_fill.server.prompt.hub import locate
+from mlx_fill.server.reply.constraint import Phase
+from mlx_fill.server.reply.terms import Constraints
 from tests.parsers.support import written
 from tests.support.cards import SMALL_MODEL, make_card, own_template
 
@@ -25,7 +26,7 @@ SCHEMA = {
     "properties": {"path": {"type": "string"}, "line": {"type": "integer"}, "text": {"type": "string"}},
     "required": ["path", "text"],
 }
-TOOLS = tuple(Tool(f"save_{number}", parameters=SCHEMA) for number in range(50))
+TOOLS = tuple(Tool(f"save_{number}", parameters=SCHEMA, strict=True) for number in range(50))
 CALL = ("save_7", {"path": "src/tide.py", "line": 12, "text": CODE * 5})
 ANSWER = '{"path": "src/tide.py", "line": 12, "text": "The ebb begins at noon, so we leave before it."}'
 
@@ -44,7 +45,7 @@ def main() -> None:
     for title, name, conversation, text in cases:
         card = make_card(own_template(name), tokenizer=tokenizer)
         vocabulary = card.vocabulary()
-        constraints = Constraints(card, vocabulary)
+        constraints = Constraints(card.detection.format, card.template, vocabulary)
         began = time.process_time()
         constrain = constraints.prepare(conversation, "")
         compiled = time.process_time() - began
@@ -54,14 +55,17 @@ def main() -> None:
             constraint = constrain(parser.position)
             assert constraint
             for token in vocabulary.encode(text):
-                parser.feed(vocabulary.decode([token]))
-                position, began = parser.position, time.process_time()
+                began = time.process_time()
                 assert constraint.allows(token)
-                if masked and constraint.bound:  # The engine needs a mask only where the model strays.
+                if (
+                    masked and constraint.phase is Phase.BOUND
+                ):  # A mask is needed only where the model strays.
                     assert constraint.mask()[token]
-                constraint.consume(token, position)
-                constraint.forced()
-                seconds.append(time.process_time() - began)
+                pieces, spent = constraint.consume(token), time.process_time() - began
+                parser.feed(b"".join(piece for piece, _ in pieces).decode())
+                began = time.process_time()
+                constraint.follow(parser.position)
+                seconds.append(spent + time.process_time() - began)
         figures = (compiled, *(sum(seconds) / len(seconds) for seconds in steps), max(steps[1]))
         print(f"{title:20}" + "".join(f"{1000 * figure:9.3f}" for figure in figures))
 

@@ -28,7 +28,7 @@ def request(number: int) -> tuple[dict[str, Any], dict[str, Any]]:
     if kind == "response_format":
         wanted = {"name": "record", "schema": schema, "strict": True}
         return body | {"response_format": {"type": "json_schema", "json_schema": wanted}}, schema
-    tool = {"type": "function", "function": {"name": "record", "parameters": schema}}
+    tool = {"type": "function", "function": {"name": "record", "parameters": schema, "strict": True}}
     choice = "required" if kind == "required" else {"type": "function", "function": {"name": "record"}}
     return body | {"tools": [tool], "tool_choice": choice}, schema
 

@@ -9,7 +9,7 @@ from mlx_fill.fill.guessers import Guessers
 from mlx_fill.fill.habits import Habits
 from mlx_fill.fill.lru import Lru
 from mlx_fill.fill.probes import ProbeError, Prober
-from mlx_fill.fill.rows import Rows
+from mlx_fill.fill.rows import Ahead, Rows
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position, Section
@@ -19,6 +19,7 @@ from mlx_fill.parsers.tools import Tool
 Level = Literal["off", "strict", "all"]
 
 _PLANS = 32
+_ROW_CHANCE = 0.98  # For each token. Models seldom leave their schemas.
 
 
 class Plan:
@@ -53,11 +54,21 @@ class Filler:
         if self._guesser:
             self._guesser.advance(token, events)
 
-    def asserted(self, written: Sequence[int], position: Position) -> Sequence[int]:
-        return self._rows.asserted(written, position, self._closing) if self._rows else ()
+    def ahead(self, written: Sequence[int], position: Position) -> Ahead:
+        return self._rows.ahead(written, position, self._closing) if self._rows else Ahead()
 
-    def propose(self, position: Position, appetite: Appetite) -> Guess:
-        return self._guesser.propose(position, self._closing, appetite) if self._guesser else Guess()
+    def propose(self, position: Position, appetite: Appetite, expected: Sequence[int] = ()) -> Guess:
+        """`expected` is what a row or a grammar says comes next. A guess that agrees with it goes on."""
+        guess = self._guesser.propose(position, self._closing, appetite) if self._guesser else Guess()
+        if not expected:
+            return guess
+        count = len(expected)
+        rest = slice(count, None) if list(guess.tokens[:count]) == list(expected) else slice(0, 0)
+        return Guess(
+            [*expected, *guess.tokens[rest]],
+            [*[_ROW_CHANCE] * count, *guess.chances[rest]],
+            [*["row"] * count, *guess.sources[rest]],
+        )
 
     def finish(self, events: Sequence[Event]) -> None:
         if self._guesser:

@@ -1,17 +1,21 @@
-"""Strict rows: tokens that the template and the schema leave no choice about."""
+"""Strict rows: tokens that the template and the schema leave no choice about.
+
+Only the markup at a row's start is asserted. A model may mean another tool or key than the schema allows, and
+that is for the client to see, so the rest of the row is verified like a guess.
+"""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mlx_fill.fill.guess import Ended
 from mlx_fill.fill.lru import Lru
 from mlx_fill.fill.probes import ANSWER, ProbeError, Prober, Rendering
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
-from mlx_fill.parsers.schema import argument_keys
+from mlx_fill.parsers.schema import Keys, argument_keys
 from mlx_fill.parsers.tools import Tool
 
 Ids = tuple[int, ...]
@@ -20,6 +24,7 @@ Kind = Literal["scaffold", "name", "key", "close", "turn end"]
 _LONGEST_SPAN = 128  # Tokens of markup in a row; a template that writes more is doing something else.
 _MOST_KEYS = 24  # With more keys to choose from, the choice is treated as free.
 _OTHER_KEYS = ("qz", "jx")  # Stand for any key that the schema does not declare.
+_OTHER_TOOL = Tool("qzx")
 _LETTER = re.compile(rb"[^\W\d_]|[\x80-\xff]")
 
 
@@ -36,6 +41,13 @@ class _Way:
 
     ids: Ids
     kind: Kind
+
+
+class Ahead(NamedTuple):
+    """What the rows say comes next."""
+
+    ids: Ids = ()
+    markup: int = 0  # How many of the first ids would be the same for any tool and any keys.
 
 
 class Table:
@@ -83,6 +95,18 @@ class Table:
         return [row for trigger, row in firing.items() if trigger[:-1] not in firing]
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One place in a turn: its rows under the request's schemas, and under none."""
+
+    legal: Table
+    markup: Table
+
+    def ahead(self, written: Sequence[int], only: Kind | None = None) -> Ahead:
+        ids = self.legal.emit(written, only)
+        return Ahead(ids, len(_common([ids, self.markup.emit(written, only)])) if ids else 0)
+
+
 class Rows:
     """Every row for one template mode and one set of tools. Raises `ProbeError` if any tool's probe fails."""
 
@@ -91,29 +115,51 @@ class Rows:
         self._vocabulary = vocabulary
         self._tools = tools
         # The places within calls are as many as the orders of their keys, so each waits until it is reached.
-        self._places: Lru[Table] = Lru(4096)
-        self.opening = Table([way for tool in tools.values() for way in self._heads(tool)], vocabulary)
-        self.turn_end = Table(self._turn_ends(), vocabulary)
+        self._places: Lru[Place] = Lru(4096)
+        sample = prober.call(_OTHER_TOOL, ()) if tools else Rendering(b"", ())
+        # A call without whitespace, and the place in it where its opener must have begun.
+        self._sample = b"".join(sample.text.split())
+        self._sample_start = len(b"".join(sample.text[: prober.call_start(sample.text)].split()))
+        heads = [way for tool in tools.values() for way in self._heads(tool)]
+        self.opening = Place(
+            Table(heads, vocabulary), Table(self._before_name(sample) if tools else (), vocabulary)
+        )
+        turn_end = Table(self._turn_ends(), vocabulary)
+        self.turn_end = Place(turn_end, turn_end)
 
-    def asserted(self, written: Sequence[int], position: Position, ended: Ended | None) -> Ids:
-        if not position.proven or position.key is not None:
-            return ()
+    def ahead(self, written: Sequence[int], position: Position, ended: Ended | None) -> Ahead:
+        if not (written and position.proven) or position.key is not None:
+            return Ahead()
         if position.section is not Section.CALL:
-            return self.turn_end.emit(written)
+            return self.turn_end.ahead(written)
+        if not self._is_the_templates(position.opener):
+            return Ahead()
         if position.tool is None:
-            return self.within(*ended).emit(written, "close") if ended else self.opening.emit(written)
-        return self.within(position.tool, position.keys).emit(written)
+            return self.within(*ended).ahead(written, "close") if ended else self.opening.ahead(written)
+        return self.within(position.tool, position.keys).ahead(written)
 
-    def within(self, name: str, keys: tuple[str, ...]) -> Table:
+    def within(self, name: str, written: tuple[str, ...]) -> Place:
         """The rows of a call to this tool, once these keys have their values."""
+        tool = self._tools[name]
 
-        def compile_table() -> Table:
+        def table(keys: Keys) -> Table:
             try:
-                return Table(self._after(self._tools[name], keys), self._vocabulary, after_value=bool(keys))
+                return Table(self._after(tool, keys, written), self._vocabulary, after_value=bool(written))
             except ProbeError:
                 return Table((), self._vocabulary)
 
-        return self._places.fetch((name, frozenset(keys), keys[-1:]), compile_table)
+        return self._places.fetch(
+            (name, frozenset(written), written[-1:]),
+            lambda: Place(table(argument_keys(tool.parameters)), table(Keys())),
+        )
+
+    def _is_the_templates(self, opener: str) -> bool:
+        """Rows are cut from the template's spelling, and the end of another may look like its start."""
+        return 0 <= self._sample.find(b"".join(opener.encode().split())) <= self._sample_start
+
+    def _before_name(self, real: Rendering) -> Iterator[_Way]:
+        for ids in self._runs(real, 0, real.text.find(_OTHER_TOOL.name.encode()), (), first=True):
+            yield _Way(self._settled(ids), "scaffold")
 
     def _heads(self, tool: Tool) -> Iterator[_Way]:
         """From the opener through the name, and on to the first choice or value."""
@@ -125,8 +171,8 @@ class Rows:
             return self._fixed(tool, first, first, "name")
         return self._fixed(tool, first or _OTHER_KEYS[1:], other if keys.required else (), "name")
 
-    def _after(self, tool: Tool, written: tuple[str, ...]) -> Iterator[_Way]:
-        keys, last = argument_keys(tool.parameters), written[-1:]
+    def _after(self, tool: Tool, keys: Keys, written: tuple[str, ...]) -> Iterator[_Way]:
+        last = written[-1:]
         remaining = [key for key in keys.declared if key not in written]
         if keys.closed and len(remaining) <= _MOST_KEYS:
             for key in remaining:

@@ -87,3 +87,4 @@ class Position:
     tool: str | None = None  # The open call's tool, once its name is whole.
     keys: tuple[str, ...] = ()  # The open call's arguments whose values have certainly ended.
     key: str | None = None  # The argument whose key is whole and whose value has not certainly ended.
+    opener: str = ""  # The marker that opened these calls, as the model spelled it.

@@ -47,6 +47,7 @@ class Turn:
         self._queries = 0
         self._spoiled = False  # By a malformed call.
         self._sure = False  # That the opener being read is not a mere mention.
+        self._opener = ""
         self._drafts: int | None = None  # While reading calls that may be drafts: those completed before.
         # In code and in reasoning: the offset up to which calls are known to be drafts.
         self._drafted = [0, 0]
@@ -66,10 +67,12 @@ class Turn:
         if not calls.inside:
             return Position(Section.CONTENT, proven, completed)
         if not call:
-            return Position(Section.CALL, proven and (self._sure or calls.named), completed)
+            return Position(
+                Section.CALL, proven and (self._sure or calls.named), completed, opener=self._opener
+            )
         proven &= bool(call.tool) or (call.name is None and (self._sure or calls.named))
         tool = call.name if call.tool else None
-        return Position(Section.CALL, proven, completed, tool, call.keys, call.key)
+        return Position(Section.CALL, proven, completed, tool, call.keys, call.key, self._opener)
 
     @property
     def may_reason(self) -> bool:
@@ -187,6 +190,7 @@ class Turn:
             usual = any(form.bare_is_usual for form in self._syntax.forms)
             if not (usual and quoting.line_is_blank) or quoting.in_code:
                 return self._say_marker(found)
+        self._opener = self._syntax.alphabet.decode(found.text)
         self._sure = not bare and (quoting.line_is_blank or has_control(found.text))
         if self._syntax.reasoning_end if self._mode is Mode.REASONING else quoting.in_code:
             return (yield from self._draft(found))

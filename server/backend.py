@@ -8,14 +8,14 @@ from functools import partial
 from mlx_fill.fill.filler import Fill, Level
 from mlx_fill.fill.guess import Context
 from mlx_fill.parsers import Parser
-from mlx_fill.server.constraints import Constraints
 from mlx_fill.server.engine.job import Load, Sampling, Started, Update
-from mlx_fill.server.engine.reply import Job
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.card import ModelCard
 from mlx_fill.server.prompt.context import context_of
 from mlx_fill.server.prompt.conversation import Conversation, RequestError
+from mlx_fill.server.reply.reply import Job
+from mlx_fill.server.reply.terms import Constraints
 
 
 class ModelBackend:
@@ -28,7 +28,7 @@ class ModelBackend:
         self._control = frozenset(self.vocabulary.control)
         self._builder = PromptBuilder(card.template, self.vocabulary, self.context_tokens)
         self._fill = Fill(self.vocabulary, fill)
-        self._constraints = Constraints(card, self.vocabulary)
+        self._constraints = Constraints(card.detection.format, card.template, self.vocabulary)
 
     def healthy(self) -> bool:
         return self._engine.healthy()
@@ -87,6 +87,7 @@ class ModelBackend:
                 filler=self._fill.filler(plan, context),
                 constraint=constrain(parser.position),
                 asserts=self._fill.level != "off",
+                single_call=not conversation.tool_choice.parallel,
                 deliver=self._remembering(prompt, deliver) if chat else deliver,
             )
             for choice, parser in enumerate(parsers)

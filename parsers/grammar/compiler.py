@@ -13,7 +13,8 @@ _MIB = 1 << 20
 _STACK_BYTES_PER_CHARACTER = 512
 _MOST_STACK_BYTES = 256 * _MIB  # Enough for a chain through as many rules as a grammar may have.
 _STACK_SIZE_LOCK = threading.Lock()  # That setting belongs to the whole process.
-_MULTIPLE = re.compile(r'"multipleOf": ([-+.\deE]+)')
+_MULTIPLE = re.compile(r'"multipleOf"\s*:\s*(-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?)')
+_PATTERN = re.compile(r'"pattern"\s*:\s*"')
 # None of llguidance's own limits stops these costs.
 _MOST_REMAINDERS = 100_000  # It visits every remainder of a `multipleOf`.
 _MOST_PATTERNS = 16  # Each one more on the same string doubles the time.
@@ -42,17 +43,20 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str, limits: LLParserLimits | N
 
 def compiles(expression: str) -> bool:
     """Whether llguidance takes this terminal or `%json` schema, and soon."""
-    if expression.startswith("%json"):
-        too_hard = (
-            math.lcm(*map(_digits, _MULTIPLE.findall(expression))) > _MOST_REMAINDERS
-            or expression.count('"pattern": "') > _MOST_PATTERNS
-            or expression.count("{") > _MOST_OBJECTS
-        )
-        grammar = f"start: {expression}"
-    else:
-        too_hard = expression.count("/ & /") > _MOST_PATTERNS or len(expression) > _MOST_REGEX_CHARACTERS
-        grammar = f"start: T\nT: {expression}"
-    return not (too_hard or new_matcher(_bytes(), grammar).is_error())
+    grammar = f"start: {expression}" if expression.startswith("%json") else f"start: T\nT: {expression}"
+    return not (is_too_hard(expression) or new_matcher(_bytes(), grammar).is_error())
+
+
+def is_too_hard(expression: str) -> bool:
+    hard_schema = "%json" in expression and (
+        math.lcm(*map(_digits, _MULTIPLE.findall(expression))) > _MOST_REMAINDERS
+        or len(_PATTERN.findall(expression)) > _MOST_PATTERNS
+        or expression.count("{") > _MOST_OBJECTS
+    )
+    if hard_schema or expression.startswith("%json"):
+        return hard_schema
+    longest = max(map(len, expression.splitlines()), default=0)
+    return expression.count("/ & /") > _MOST_PATTERNS or longest > _MOST_REGEX_CHARACTERS
 
 
 def _digits(number: str) -> int:

@@ -113,6 +113,9 @@ class Rules:
     ) -> str:
         """Each member at most once, and every required one. The rules' parameter has a bit for each.
 
+        One that repeats waits for the required ones. Otherwise a model that has other names for those, and
+        may not close the object without them, would add key after key.
+
         `resumed` goes on with a member's text: where more members may follow, and where none need.
         """
         if all(member.repeats for member in members):
@@ -123,6 +126,10 @@ class Rules:
         bits = _BITS if required <= _BITS else _BITS - _COUNTER_BITS
         counter = f"[{bits}:{_BITS}]"
         first, after, after_text = (self._name(object(), "r") for _ in range(3))
+        done, full = (f"is_ones([0:{min(count, bits)}])" for count in (required, len(members)))
+        if required > bits:
+            done = full = f"and({done}, ge({counter}, {required - bits}))"
+        if_done = f"%if {done}" if required else ""
         choices, endless = [], False
         for place, member in enumerate(members):
             if place < bits and not member.repeats:
@@ -132,13 +139,10 @@ class Rules:
                 test = f"eq({counter}, {place - bits})" if strict else f"lt({counter}, {required - bits})"
                 step = f"incr({counter}) %if {test}"
             else:
-                step, endless = "_", True
+                step, endless = f"_ {if_done * member.repeats}", True
             ways = ((member.closed, after), (member.text, after_text if resumed[0] else after))
             choices += [f"{way} {then}::{step}" for way, then in ways if way]
-        done, full = (f"is_ones([0:{min(count, bits)}])" for count in (required, len(members)))
-        if required > bits:
-            done = full = f"and({done}, ge({counter}, {required - bits}))"
-        if_done, if_room = f"%if {done}" if required else "", "" if endless else f"%if not({full})"
+        if_room = "" if endless else f"%if not({full})"
         self._lines.append(f"{first}::_: {' | '.join(choices)}")
         self._lines.append(f"{after}::_: {separator} {first}::_ {if_room} | {EMPTY} {if_done}")
         if resumed[0]:

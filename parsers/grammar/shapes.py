@@ -21,6 +21,7 @@ _KEYWORDS = {
     "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
 }
 _ENFORCED = frozenset({"type", "nullable", "enum", "const"}.union(*_KEYWORDS.values()))
+_VALUE_LIMITS = frozenset({"enum", "const", "minItems", "maxItems", *_BOUNDS, *_KEYWORDS["string"]})
 _BEYOND = (
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
@@ -79,12 +80,16 @@ def _apart(ours: frozenset[str] | None, theirs: frozenset[str]) -> bool:
 
 
 class Shapes:
-    """Reads one schema. What cannot be enforced raises if `strict`, and is otherwise left out."""
+    """Reads one schema. What cannot be enforced raises if `strict`, and is otherwise left out.
 
-    def __init__(self, root: Node, strict: bool, title: str) -> None:
+    With `types_only`, a value keeps only its type and an object its keys, and an optional key may be null.
+    """
+
+    def __init__(self, root: Node, strict: bool, title: str, types_only: bool = False) -> None:
         self.root = root
         self.strict = strict
         self._title = title
+        self._types_only = types_only
         self._flattened: dict[int, tuple[Node, list[tuple[Node, ...]]]] = {}
 
     def give_up(self, keyword: str, why: str = "") -> None:
@@ -112,6 +117,8 @@ class Shapes:
             if not shapes and key in keys.required:
                 self.give_up("required", f" for {key!r}, which no value satisfies")
                 shapes = self.of(True)
+            if shapes and self._types_only and key not in keys.required:
+                shapes.append(Shape("null"))
             if shapes:
                 members.append((key, shapes, key in keys.required))
         return members
@@ -164,6 +171,8 @@ class Shapes:
             ):
                 self.give_up(keyword)
         own = {word: value for word, value in node.items() if word in _ENFORCED}
+        if self._types_only:
+            own = _type_and_keys(own)
         factors = [("allOf", self._flatten(part, depth + 1)) for part in _listed(node, "allOf")]
         if isinstance(reference := node.get("$ref"), str):
             if (target := Schema.of(self.root).resolve(reference)) is None:
@@ -216,6 +225,12 @@ class Shapes:
             values = {key: _spelled(schema.member(key).values()) for key in keys.declared}
             marks.append(_Marks(shape.kind, _spelled(shape.listed), keys, values))
         return marks
+
+
+def _type_and_keys(node: Node) -> dict[str, Any]:
+    kept = {word: value for word, value in node.items() if word not in _VALUE_LIMITS}
+    types = sorted(Schema.of(node).types())  # Listed values may be all that says so.
+    return kept | {"type": types} if types else kept
 
 
 def _fitting(shape: Shape) -> tuple[Any, ...]:

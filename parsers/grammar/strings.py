@@ -20,6 +20,20 @@ _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
 _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _HOST = r"[0-9A-Za-z]+([.-][0-9A-Za-z]+)*"
+_GROUP = r"[0-9a-fA-F]{1,4}"
+# Eight groups, or fewer on the two sides of `::`.
+_IPV6 = "|".join(
+    [
+        f"({_GROUP}:){{7}}{_GROUP}",
+        *(
+            ":".join([_GROUP] * left) + "::" + (f"({_GROUP}(:{_GROUP}){{0,{6 - left}}})?" if left < 7 else "")
+            for left in range(8)
+        ),
+    ]
+)
+_DURATION_TIME = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DURATION_DATE = r"[0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D"
+_URI_CHARACTER = r"([0-9A-Za-z._~!$&()*+,;=:@?\x2f-]|%[0-9a-fA-F]{2})"
 # llguidance keeps its own for JSON strings.
 _FORMATS = {
     "date": _DATE,
@@ -27,6 +41,9 @@ _FORMATS = {
     "date-time": f"({_DATE})T{_TIME}",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": _IPV6,
+    "duration": f"P(({_DURATION_DATE})({_DURATION_TIME})?|{_DURATION_TIME}|[0-9]+W)",
+    "uri": rf"[A-Za-z][0-9A-Za-z+.-]*:{_URI_CHARACTER}*(\x23{_URI_CHARACTER}*)?",
     "hostname": _HOST,
     "email": rf"[0-9A-Za-z_%+-]+(\.[0-9A-Za-z_%+-]+)*@{_HOST}",
 }
@@ -87,7 +104,8 @@ def limits(shape: Shape, quote: Quote, shapes: Shapes) -> str:
     for keyword, value in shape.keywords:
         if keyword in ("pattern", "format"):
             regex = _searched(str(value)) if keyword == "pattern" else _FORMATS.get(str(value))
-            wanted.append((keyword, f"{quote.plain}*/ & /{regex or '('}"))
+            characters = quote.plain if keyword == "pattern" else f"({quote.plain}|&amp;)"  # As in a URI.
+            wanted.append((keyword, f"{characters}*/ & /{regex or '('}"))
     return " & ".join(enforceable([(word, f"/{regex}/") for word, regex in wanted], " & ".join, shapes))
 
 

@@ -18,6 +18,12 @@ _IN_KEY = rf"""[^\n<>"'&{CODES}]"""
 _AT_EDGE = rf"""[^\s<>"'&{CODES}]"""
 _KEY = rf"([{_AT_EDGE}&&[^\x2f]]({_IN_KEY}{{0,126}}{_AT_EDGE})?)"
 _STARTS = {"object": r"\{", "array": r"[\[(]", "number": r"[-+.0-9]", "integer": r"[-+.0-9]"}
+_MEMBER_STARTS = {
+    "object": r"""\s*["'}0-9-]""",
+    "array": r"""\s*(["'\[\]{()+.0-9-]|[Tt]rue|[Ff]alse|null|None)""",
+}
+_NUMERAL = r"[-+.0-9][-+.0-9_]*"
+_NUMBER = r"[-+]?((0|[1-9](_?[0-9])*)(\.[0-9]*)?|\.[0-9]+)"  # All that the reader takes for one.
 _CONTAINERS = ("object", "array")
 
 
@@ -108,8 +114,13 @@ class TagGrammar:
         bodies = [limits(shape, self._quote, self._shapes) for shape in strings]
         if strings:
             # The reader takes text that spells another of the value's types as that type. So text may
-            # spell one that has no limits, and may not begin like one that has.
-            limited = [s for s in others if s.kind in _STARTS and (s.keywords or s.listed or all(bodies))]
+            # spell one that has no limits. It may begin like one that has, but must then part from it.
+            limited = [
+                shape
+                for shape in others
+                if shape.kind in _STARTS
+                and (shape.keywords or shape.listed or (all(bodies) and shape.kind in _CONTAINERS))
+            ]
             plain = [shape for shape in others if shape not in limited and shape.kind not in _CONTAINERS]
             closed += [rules.spaced(f"{scalar(shape)}{SPACE}{close}") for shape in plain if all(bodies)]
             rivals += [rf"\s*{_STARTS[shape.kind]}" for shape in limited]
@@ -125,7 +136,28 @@ class TagGrammar:
                 closed.append(
                     self._framed(before, body, after + close, self._any_close, [] if shape.listed else rivals)
                 )
-        return closed, [] if all(bodies) else [self._text(close, rivals)]
+        if all(bodies):
+            return closed, []
+        return closed, [self._text(close, rivals), *self._lookalikes(others, close)]
+
+    def _lookalikes(self, shapes: Sequence[Shape], close: str) -> list[str]:
+        """Text that begins like a value of these shapes and is none, such as `3f2a9c` or `[WIP] Fix it`.
+
+        Its first lexeme ends where that of the value would, so that the lexer loses neither.
+        """
+        rules, kinds, ways = self._rules, {shape.kind for shape in shapes}, []
+        ends = rf"\s*{self._any_close}"
+        if kinds & {"integer", "number"}:
+            numeral = rules.lexeme(_NUMERAL)
+            ways.append(f"{numeral} {self._text(close, [ends, f'[eE][-+]?[0-9]+{ends}'])}")
+            ways.append(f"{rules.lexeme(_NUMERAL, unless=[_NUMBER])} {self._text(close, [])}")
+        for kind in sorted(kinds.intersection(_CONTAINERS)):
+            bracket = rules.lexeme(_STARTS[kind])
+            ways.append(f"{bracket} {self._text(close, [_MEMBER_STARTS[kind]])}")
+        ways = [f"{rules.gap()} {way}" for way in ways]
+        if containers := [shape for shape in shapes if shape.kind in _CONTAINERS]:
+            ways.append(f"{self._json.value(containers)} {self._text(close, [ends])}")
+        return ways
 
     def _framed(self, start: str, body: str, end: str, closer: str, rivals: Sequence[str] = ()) -> str:
         unlike = "".join(f" & ~/{rival}{ANY}/" for rival in rivals)
@@ -136,8 +168,8 @@ class TagGrammar:
 
         def piece(ending: str, starts: Sequence[str], *unless: str) -> str:
             shunned = [f"{ANY}{self._any_close}(?s:.+)", *(start + ANY for start in starts), *unless]
-            if self._shapes.strict:  # The reader takes such a line for a tag whose forerunner was left open.
-                shunned.append(f"{ANY}\\n{pattern(self._tags.key, key=_KEY)}{ANY}")
+            # The reader takes such a line for a tag whose forerunner was left open.
+            shunned.append(f"{ANY}\\n{pattern(self._tags.key, key=_KEY)}{ANY}")
             return self._rules.lexeme(ANY + ending, unless=shunned)
 
         if not (self._tags.framing[1] and self._resumes):

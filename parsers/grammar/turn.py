@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags
 from mlx_fill.parsers.alphabet import has_control
 from mlx_fill.parsers.grammar.compiler import compiles
-from mlx_fill.parsers.grammar.lark import ANY, Member, Rules, either, literal, marked
+from mlx_fill.parsers.grammar.given import Syntax, given_grammar
+from mlx_fill.parsers.grammar.landmarks import find_landmarks
+from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal, marked
 from mlx_fill.parsers.grammar.literals import FORGIVING, JSON, LiteralGrammar, dialect_of
 from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
@@ -21,6 +23,8 @@ from mlx_fill.parsers.tools import Tool
 
 # With one spelling for each separator, the structure between two values is forced.
 _FIXED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NEWLINE = literal("\n")
+_NAME = rf"""[^\s<>"'(){{}}\[\],=:\\{CODES}]{{1,256}}"""
 _FIRST_CONTROL = re.compile(f"[{CONTROL}]")
 
 
@@ -38,28 +42,32 @@ class TurnGrammar:
         self._openers = [marker for form in syntax.forms for marker in form.openers if marker.strip()]
         # How the grammars spell the control tokens that the format's markers hold.
         self.spellings = {text: marked(code) for text, code in codes.items()}
+        self.answer_marks = find_landmarks(None, self._format.end)
+        self.call_marks = find_landmarks(next(iter(self._format.calls), None), self._format.end)
 
     def spell(self, text: str) -> str:
         return marked(self._syntax.alphabet.encode(text))
 
-    def calls(self, tools: Sequence[Tool], parallel: bool, forced: bool) -> list[str]:
-        """A grammar for each way to write calls. A `forced` call opens the way that the template does."""
+    def calls(self, tools: Sequence[Tool], forced: bool) -> list[str]:
+        """A grammar for each way to write calls.
+
+        A `forced` call opens the way that the template does. Otherwise a call may also have any other name,
+        with any arguments, so that it is never turned into a call to one of `tools`.
+        """
         grammars = []
         for form in self._syntax.forms[: 1 if forced else None]:
             rules, calls, content = Rules(), form.calls, self._format.content
             lead = self._optional(rules, self._format.skip, content.open, content.close)
-            call = rules.named(either(self._call(rules, calls, tool, forced) for tool in tools))
+            ways = [self._call(rules, calls, tool, forced) for tool in tools]
+            call = rules.named(either([*ways, "" if forced else self._other_call(rules, calls, tools)]))
             separator = rules.spaced(pattern([calls.separator]) or "," * calls.listed)
-            in_one = parallel and not calls.section.per_call
-            body = self._repeated(rules, call, calls.close, separator, in_one)
+            body = self._repeated(rules, call, calls.close, separator, many=not calls.section.per_call)
             if calls.listed:
                 body = f"{rules.spaced(literal('['))} {body} {rules.spaced(literal(']'))}"
             sections = []
             if wrapper := rules.spaced(pattern(calls.section.open)):
-                wrapped = f"{wrapper} {body}"
-                sections.append(
-                    self._repeated(rules, wrapped, calls.section.close, separator, parallel and not in_one)
-                )
+                wrapped, many = f"{wrapper} {body}", calls.section.per_call
+                sections.append(self._repeated(rules, wrapped, calls.section.close, separator, many))
             if form.unwrapped and (form.bare_is_usual or not forced):
                 sections.append(f"{body} {self._optional(rules, calls.section.close)}")
             end = self._optional(rules, self._format.end)
@@ -68,16 +76,20 @@ class TurnGrammar:
 
     def answer(self, schema: Node, strict: bool, fixed: bool = True) -> str:
         """JSON of a schema. Where it is `fixed`, keys keep their order and separators have one spelling."""
-        rules, format = Rules(), self._format
+        rules = Rules()
         value = "%json " + json.dumps({**schema, "x-guidance": _FIXED})
         if fixed and compiles(value):
             value = f"{rules.gap()} {rules.named(value)}"
         else:
             shapes = Shapes(schema, strict, "the schema")
             value = LiteralGrammar(rules, shapes, JSON).value(shapes.whole())
-        lead = self._optional(rules, format.skip, format.content.open)
-        end, newline = self._optional(rules, format.content.close, format.end), rules.lexeme(literal("\n"))
-        return rules.text(f"{lead} {value} {end} {newline}?")
+        return rules.text(f"{self._as_content(rules, value)} {rules.lexeme(_NEWLINE)}?")
+
+    def given(self, syntax: Syntax, texts: Sequence[str], in_turn: bool) -> str:
+        """An answer in a client's own grammar. `in_turn` allows the format's markup around it."""
+        rules = Rules()
+        value = rules.named(given_grammar(syntax, texts))
+        return rules.text(self._as_content(rules, f"{rules.gap()} {value}") if in_turn else value)
 
     def reasoning(self) -> str:
         """The opening of reasoning and whatever follows. It is never complete, so no turn ends by it."""
@@ -94,16 +106,18 @@ class TurnGrammar:
         others = pattern([*self._openers, *map(opener, self._format.content.open)])
         return either([pattern(self._format.reasoning.close), others and f"(?={others})"]) or "(?!)"
 
-    def escapes(self) -> str:
-        """A regular expression for a token's ways out of reasoning that no grammar could take up."""
-        close = pattern(self._format.reasoning.close)
+    def reasoning_exits(self, into_grammar: bool) -> str:
+        """A regular expression for what ends the turn, and for a close after which no grammar could begin."""
+        close = pattern(self._format.reasoning.close) * into_grammar
         return either([pattern(self._format.end), close and close + r"(\n{0,3}[^\n]|\n{4})"]) or "(?!)"
 
-    def left_open(self) -> str:
-        """A regular expression for the end of a reply that closes its call, but not its last tag."""
-        forms = [form.calls for form in self._syntax.forms if isinstance(form.calls.arguments, Tags)]
-        ends = [f"{pattern(calls.close)}\\s*{pattern(calls.section.close)}" for calls in forms]
-        return (either(ends) or "(?!)") + r"\s*\Z"
+    def any_call_opener(self) -> str:
+        return pattern(self._openers) or "(?!)"
+
+    def call_end(self) -> str:
+        """A regular expression that is found in the last few bytes of a call."""
+        closes = [marker for calls in self._format.calls for marker in (*calls.close, *calls.section.close)]
+        return either([pattern(closes), r"[}\])]\s*\Z"])
 
     def call_openers(self) -> str:
         """A regular expression for enough of each opener that holds a control token to know it by."""
@@ -116,30 +130,45 @@ class TurnGrammar:
         return either(starts)
 
     def _call(self, rules: Rules, calls: Calls, tool: Tool, forced: bool) -> str:
-        shapes, arguments = Shapes(tool.parameters, tool.strict, f"tool {tool.name!r}"), calls.arguments
-        head = rules.spaced(pattern(calls.open, name=literal(escape(tool.name, calls.escaped))))
-        if isinstance(arguments, Tags):
-            return f"{head} {TagGrammar(rules, shapes, calls, self._format.end).arguments()}"
-        values = LiteralGrammar(
-            rules, shapes, dialect_of(arguments) if isinstance(arguments, Literals) else FORGIVING
-        )
+        title = f"tool {tool.name!r}"
+        shapes = Shapes(tool.parameters, tool.strict, title, types_only=not tool.strict)
+        return self._named_call(rules, calls, shapes, literal(escape(tool.name, calls.escaped)), "", forced)
+
+    def _other_call(self, rules: Rules, calls: Calls, tools: Sequence[Tool]) -> str:
+        taken = either(f"({literal(escape(tool.name, calls.escaped))})" for tool in tools)
+        return self._named_call(rules, calls, Shapes({}, False, ""), _NAME, taken, forced=False)
+
+    def _named_call(
+        self, rules: Rules, calls: Calls, shapes: Shapes, name: str, taken: str, forced: bool
+    ) -> str:
+        """A call whose name matches the regular expression `name`, and not `taken`."""
+        arguments = calls.arguments
+
+        def spelled(spell: Callable[[str], str]) -> str:
+            return rules.lexeme(SPACE + spell(name), unless=[SPACE + spell(taken)] if taken else [])
+
         if not isinstance(arguments, Envelope):
-            return f"{head} {values.arguments()}"
+            head = spelled(lambda regex: pattern(calls.open, name=regex))
+            if isinstance(arguments, Tags):
+                return f"{head} {TagGrammar(rules, shapes, calls, self._format.end).arguments()}"
+            dialect = dialect_of(arguments) if isinstance(arguments, Literals) else FORGIVING
+            return f"{head} {LiteralGrammar(rules, shapes, dialect).arguments()}"
 
-        def member(keys: Sequence[str], *shapes: Shape, required: bool = False) -> Member:
-            value = values.value(shapes) if shapes else values.arguments()
-            return Member(f"{values.key(keys)} {value}", required=required)
-
-        members = [
-            member(arguments.name_key, Shape("string", listed=(tool.name,)), required=True),
-            member(arguments.arguments_key, required=True),
-        ]
+        values = LiteralGrammar(rules, shapes, FORGIVING)
+        quoted_name = spelled(lambda regex: either(quote.around(regex) for quote in FORGIVING.quotes))
+        named = f"{values.key(arguments.name_key)} {quoted_name}"
+        given = f"{values.key(arguments.arguments_key)} {values.arguments()}"
+        if forced:
+            members = [Member(named, required=True), Member(given, required=True)]
+        else:  # The name comes first, since it says whether the arguments are the model's own.
+            function = values.value([Shape("string", listed=("function",))])
+            members = [
+                Member(f"{named} {rules.spaced(',')} {given}", required=True),
+                Member(f"{values.key(['type'])} {function}"),
+            ]
         if arguments.id_key:
-            members.append(
-                member([arguments.id_key], Shape("string", ({"maxLength": 40},)), Shape("integer"))
-            )
-        if not forced:
-            members.append(member(["type"], Shape("string", listed=("function",))))
+            identifier = values.value([Shape("string", ({"maxLength": 40},)), Shape("integer")])
+            members.append(Member(f"{values.key([arguments.id_key])} {identifier}"))
         return f"{rules.gap()} {values.object(members)}"
 
     def _repeated(self, rules: Rules, item: str, close: Sequence[str], separator: str, many: bool) -> str:
@@ -148,6 +177,11 @@ class TurnGrammar:
         last = self._until_eos(close)
         ending = rules.spaced(pattern(last))
         return rules.named(f"{item} {more} {ending}{'?' * bool(ending and not all(map(str.strip, last)))}")
+
+    def _as_content(self, rules: Rules, value: str) -> str:
+        format = self._format
+        lead = self._optional(rules, format.skip, format.content.open)
+        return f"{lead} {value} {self._optional(rules, format.content.close, format.end)}"
 
     def _optional(self, rules: Rules, *markers: Sequence[str]) -> str:
         return " ".join(f"{name}?" for m in markers if (name := rules.spaced(pattern(self._until_eos(m)))))

@@ -65,6 +65,7 @@ class Record:
             "cached_share": _ratio(tally.cached_tokens, tally.prompt_tokens) if tally else None,
             "output_tokens": self.tokens,
             "filled_share": _ratio(self.filled, self.tokens),
+            "overruled_tokens": tally.overruled if tally else None,
             "first_token_seconds": self.first_token - self.started if self.first_token else None,
             "tokens_per_second": _ratio(self.tokens - self.first_step_tokens, decoding_seconds),
         }
@@ -89,6 +90,7 @@ class Monitor:
         self._cached = counter("cached_tokens", "Prompt tokens that came from the cache")
         self._output = counter("output_tokens", "Tokens generated")
         self._asserted = counter("asserted_tokens", "Tokens written without a pass of their own")
+        self._overruled = counter("overruled_tokens", "Tokens that a constraint refused or mended")
         self._guessed = counter("guessed_tokens", "Tokens guessed", ["source"])
         self._accepted = counter("accepted_tokens", "Guesses that were right", ["source"])
         self._passes = counter("forward_passes", "Forward passes, counted for each sequence in them")
@@ -141,6 +143,7 @@ class Monitor:
         self._prompt.inc(tally.prompt_tokens)
         self._cached.inc(tally.cached_tokens)
         self._asserted.inc(tally.asserted)
+        self._overruled.inc(tally.overruled)
         self._passes.inc(sum(tally.passes.values()))
         for source, count in tally.guessed.items():
             self._guessed.labels(source).inc(count)
@@ -153,6 +156,7 @@ def _line(summary: Json) -> str:
         ("cached_share", "cached={:.0%}"),
         ("output_tokens", "output={}"),
         ("filled_share", "filled={:.0%}"),
+        ("overruled_tokens", "overruled={}"),
         ("first_token_seconds", "first_token={:.2f}s"),
         ("tokens_per_second", "speed={:.1f}tok/s"),
     )

@@ -20,6 +20,7 @@ def total(tallies: Sequence[Tally]) -> Tally:
         completion_tokens=sum(tally.completion_tokens for tally in tallies),
         reasoning_tokens=sum(tally.reasoning_tokens for tally in tallies),
         asserted=sum(tally.asserted for tally in tallies),
+        overruled=sum(tally.overruled for tally in tallies),
         guessed=_added(tally.guessed for tally in tallies),
         accepted=_added(tally.accepted for tally in tallies),
         passes=_added(tally.passes for tally in tallies),
@@ -36,6 +37,7 @@ def fill_usage(tally: Tally) -> Json:
             "asserted": tally.asserted,
             "guessed": sum(tally.guessed.values()),
             "accepted": sum(tally.accepted.values()),
+            "overruled": tally.overruled,
             "forward_passes": sum(tally.passes.values()),
         },
         "fill_details": {

@@ -1,7 +1,7 @@
 """`mlx-fill inspect`: what the server makes of a model's template. It loads no weights."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mlx_fill.configs.errors import UserError
@@ -9,6 +9,7 @@ from mlx_fill.configs.format import Format
 from mlx_fill.configs.settings import ModelSettings
 from mlx_fill.configs.sources import add_flags, gather
 from mlx_fill.fill.filler import Plan
+from mlx_fill.fill.rows import Place
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import Position, Section
@@ -67,27 +68,38 @@ def describe(plan: Plan, format: Format, vocabulary: Vocabulary, tools: Sequence
         parser.feed(vocabulary.decode(trigger))
         return parser.position
 
+    def listed(place: Place, proves: Callable[[Sequence[int]], bool] = lambda _: True) -> list[str]:
+        lines = []
+        for row in place.legal.rows(proves):
+            markup = place.ahead(row.trigger).markup
+            texts = (row.trigger, row.emit[:markup], row.emit[markup:])
+            trigger, asserted, verified = map(vocabulary.decode, texts)
+            parts = [
+                f"{how} {text!r}" for how, text in (("asserts", asserted), ("verifies", verified)) if text
+            ]
+            lines.append(f"  {row.kind:<8}  {trigger!r} {', '.join(parts)} ({len(row.emit)} tokens)")
+        return lines
+
     places = {
-        "from the opener": opening.rows(
-            lambda ids: (at := position(ids)).section is Section.CALL and at.proven
+        "from the opener": listed(
+            opening, lambda ids: (at := position(ids)).section is Section.CALL and at.proven
         ),
-        "after an answer": plan.rows.turn_end.rows(),
+        "after an answer": listed(plan.rows.turn_end),
     }
     for tool in tools:
         keys = argument_keys(tool.parameters).declared
-        places[f"{tool.name}()"] = plan.rows.within(tool.name, ()).rows(
-            lambda ids: position(ids).tool is not None and not opening.emit(ids)
+        places[f"{tool.name}()"] = listed(
+            plan.rows.within(tool.name, ()),
+            lambda ids: position(ids).tool is not None and not opening.legal.emit(ids),
         )
         for count in range(1, len(keys) + 1):
-            places[f"{tool.name}({', '.join(keys[:count])})"] = plan.rows.within(
-                tool.name, keys[:count]
-            ).rows()
-    for place, rows in places.items():
-        if rows:
+            places[f"{tool.name}({', '.join(keys[:count])})"] = listed(
+                plan.rows.within(tool.name, keys[:count])
+            )
+    for place, lines in places.items():
+        if lines:
             yield f"{place}:"
-        for row in rows:
-            trigger, emit = vocabulary.decode(row.trigger), vocabulary.decode(row.emit)
-            yield f"  {row.kind:<8}  {trigger!r} -> {emit!r} ({len(row.emit)} tokens)"
+        yield from lines
     for tool in tools:
         schema = argument_keys(tool.parameters)
         if not schema.closed:

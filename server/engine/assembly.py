@@ -42,7 +42,7 @@ def assemble(weights: Weights, settings: EngineSettings) -> Parts:
     model = weights.make_model(weights.module, settings.kv_bits)
     budget = loading.claim_memory(settings)
     guessing = disk = None
-    if settings.fill == "all" and model.undoes:
+    if settings.fill != "off" and model.undoes:
         draft_bytes = 0 if weights.draft is None else int(budget * _DRAFT_SHARE)
         guessing = _guessing(model, settings.cost_curve, weights.draft, draft_bytes)
         budget -= draft_bytes

@@ -66,6 +66,7 @@ class Tally:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     asserted: int = 0
+    overruled: int = 0  # Tokens that a constraint refused or mended.
     guessed: dict[str, int] = field(default_factory=dict)  # By source, such as "prediction".
     accepted: dict[str, int] = field(default_factory=dict)
     passes: dict[int, int] = field(default_factory=dict)  # Forward passes by width, prefill included.

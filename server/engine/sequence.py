@@ -17,8 +17,8 @@ from mlx_fill.parsers.events import Section
 from mlx_fill.server.engine.cache import Cache
 from mlx_fill.server.engine.job import Logprob, Mark, Token, Update
 from mlx_fill.server.engine.model import UNDO_TOKENS, Model, Run
-from mlx_fill.server.engine.reply import Job, Reply
 from mlx_fill.server.engine.sampler import Sampler
+from mlx_fill.server.reply.reply import Job, Reply
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ class Sequence:
                 token, origin = reply.due[0], "asserted"
             elif reply.job.constraint and not reply.allows(token):
                 token = self.sampler.sample_within(
-                    draw.scores[row], len(reply.written), reply.job.constraint.mask()
+                    draw.scores[row], len(reply.written), reply.job.constraint.overrule(token)
                 )
             holds = row < len(guess.tokens) and token == guess.tokens[row]
             if holds and origin == "asserted":

@@ -16,8 +16,8 @@ from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.server.engine import loading
 from mlx_fill.server.engine.assembly import Parts, Weights, assemble
 from mlx_fill.server.engine.job import Load, QueueFullError, Update
-from mlx_fill.server.engine.reply import Job
 from mlx_fill.server.engine.sequence import Sequence
+from mlx_fill.server.reply.reply import Job
 
 logger = logging.getLogger(__name__)
 

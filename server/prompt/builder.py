@@ -109,7 +109,7 @@ class PromptBuilder:
         if shows_tools and not conversation.tools:
             # No opening has shown how a call is written. The example's markers are the template's own.
             first = next(at for at, message in enumerate(messages) if message.loads)
-            messages[first] = wording.with_example(messages[first], self._template._example)
+            messages[first] = wording.with_example(messages[first], self._template.example)
         return messages
 
     def _part_reasoning(self, message: Message) -> Message:

@@ -55,7 +55,7 @@ class ChatTemplate:
         """`open_reply` ends the text with the generation prompt. Raises `RequestError`."""
         if tools and not (self.quirks.lists_tools and self.quirks.writes_calls):
             messages = plain_tools.declare(
-                messages, schemas.declare(tools, schemas.Detail.AS_SENT), self._example
+                messages, schemas.declare(tools, schemas.Detail.AS_SENT), self.example
             )
             tools = ()
         shaped = reshape(messages, self.quirks)
@@ -99,7 +99,7 @@ class ChatTemplate:
         return gap.removesuffix(shared_end(opening, gap)).rstrip()
 
     @cached_property
-    def _example(self) -> str:
+    def example(self) -> str:
         """A call as the model is to write it: the template's own spelling, if it has one."""
         if not self.quirks.writes_calls:
             return plain_tools.write_call(plain_tools.EXAMPLE)

@@ -51,7 +51,7 @@ def test_fill_changes_no_token_under_a_real_template(name):
     for options in (card.template.thinking.on, card.template.thinking.off):
         plan = Plan(card.template.oracle(options), card.vocabulary(), [SAVE, OTHER])
         # Command R+ writes a paragraph of instructions after each call, and rule 10 applies.
-        assert name == "cohere-command-r-plus" or plan.rows.opening.rows(), plan.missing
+        assert name == "cohere-command-r-plus" or plan.rows.opening.legal.rows(), plan.missing
     conversation, replies, runs = ask(QUESTION, tools=[SAVE, OTHER]), {}, []
     oracle, format = card.template.oracle(), card.detection.format
     reply = oracle.reply([ToolCall("", "save_note", ARGUMENTS)]).partition("<|START_OF_TURN_TOKEN|>")[0]
@@ -89,7 +89,7 @@ def test_fill_never_raises_on_calls_that_are_cut_and_spliced(name):
             if token not in vocabulary.eos:
                 written.append(token)
                 filler.advance(token, parser.feed(vocabulary.decode([token])), parser.position)
-                filler.asserted(written, parser.position)
+                filler.ahead(written, parser.position)
                 guessed += len(filler.propose(parser.position, Appetite(0, 63)).tokens)
         filler.finish(parser.finish())
     assert guessed

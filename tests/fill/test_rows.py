@@ -1,14 +1,16 @@
 """The numbered rules that keep strict rows right (see docs/fill.md), each through the real engine."""
 
+import re
+
 import pytest
 
 from mlx_fill.fill.filler import Fill, Plan
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.engine.job import Sampling
-from mlx_fill.server.engine.reply import Job
+from tests.parsers.support import FORMATS
 from tests.support.cards import format_card, make_card, own_template, qwen_tokenizer, shared_text
 from tests.support.serving import generate, scripted_backend
-from tests.support.talk import ask, asserted, picture, tool
+from tests.support.talk import ask, asserted, filled_text, picture, tool
 
 WEATHER = tool("get_weather", city="string")
 CLOSED = tool("get_weather", closed=True, city="string")
@@ -35,24 +37,20 @@ def strict(reply, tools, card=None, **request):
     return filled
 
 
-@pytest.fixture(autouse=True)
-def no_grammar(monkeypatch):
-    """The default grammar also forces tokens, which would hide what the rows do."""
-    monkeypatch.setattr("mlx_fill.server.backend.Job", lambda **fields: Job(**fields | {"constraint": None}))
-
-
 @pytest.mark.parametrize("template", ["own", "qwen-3.5"])
 def test_rule_1_ids_come_from_a_real_rendering(template):
     source = own_template("qwen_xml") if template == "own" else shared_text("templates/qwen-3.5.jinja")
     card = make_card(source, tokenizer=qwen_tokenizer())
     filled = strict(call(card=card, city="\nParis"), [CLOSED, READ], card)
     assert b"=get" in [token.piece for token in filled.tokens]
-    assert "<tool_call>[\n<function]=get[_weather>\n<parameter=city]" in picture(filled.tokens)
+    assert "=get{_weather>\n<parameter=city}" in picture(filled.tokens)
 
 
 @pytest.mark.parametrize("path", ["/etc/hosts", "./a", "", "$HOME", "plain"])
 def test_rule_1_a_row_leaves_out_a_quote_that_could_merge_with_the_value(path):
-    assert asserted(strict(call("read_file", path=path), [READ]).tokens).startswith('\n{"name": "read_file"')
+    assert filled_text(strict(call("read_file", path=path), [READ]).tokens).startswith(
+        '\n{"name": "read_file"'
+    )
 
 
 def test_rule_2_the_model_decides_whether_to_call():
@@ -71,7 +69,7 @@ def test_rule_3_every_trigger_has_a_letter_and_no_leading_whitespace():
     for card in (make_card(), format_card("qwen_xml")):
         vocabulary = card.vocabulary()
         rows = Plan(card.template.oracle(), vocabulary, [CLOSED, READ]).rows
-        found = [*rows.opening.rows(), *rows.within("read_file", ("path",)).rows()]
+        found = [*rows.opening.legal.rows(), *rows.within("read_file", ("path",)).legal.rows()]
         assert {row.kind for row in found} >= {"scaffold", "name", "close"}
         for row in found:
             assert any(map(str.isalpha, vocabulary.decode(row.trigger)))
@@ -121,7 +119,7 @@ def test_rule_4_no_row_fires_after_a_malformed_call():
     ],
 )
 def test_rule_5_a_first_key_is_fixed_only_if_nothing_else_is_legal(declared, fixed):
-    assert ('{"city' in asserted(strict(call(city="Oslo"), [declared, READ]).tokens)) == fixed
+    assert ('{"city' in filled_text(strict(call(city="Oslo"), [declared, READ]).tokens)) == fixed
 
 
 @pytest.mark.parametrize("format_name", ["hermes", "qwen_xml"])
@@ -137,7 +135,7 @@ def test_rule_5_optional_keys_stay_possible_in_any_order(format_name, arguments)
 @pytest.mark.parametrize("value", [7, "seven", None, [7]])
 def test_rule_6_a_values_type_is_the_models_unless_the_schema_fixes_it(value):
     declared = tool("get_weather", closed=True, day={"description": "Anything."})
-    assert '"day' in asserted(strict(call(day=value), [declared]).tokens)
+    assert '"day' in filled_text(strict(call(day=value), [declared]).tokens)
 
 
 @pytest.mark.parametrize("format_name", ["kimi_k2", "cohere_cmd3", "cohere_cmd5", "kimi_k3"])
@@ -162,7 +160,7 @@ def test_rule_9_rows_survive_a_prompt_whose_last_token_would_merge_with_the_repl
     )
     reply = call(card=card, city="Oslo")
     assert reply.startswith("\n</think>")
-    assert "get_weather" in asserted(strict(reply, [CLOSED], card).tokens)
+    assert "get_weather" in filled_text(strict(reply, [CLOSED], card).tokens)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +196,7 @@ def test_rule_11_a_run_stops_at_a_stop_string():
 def test_rule_11_a_run_has_true_logprobs_and_counts_towards_penalties():
     sampling = Sampling(frequency_penalty=0.5, top_logprobs=2)
     filled = strict(call(city="Oslo"), [CLOSED], sampling=sampling)
-    assert filled.tally.asserted > 10
+    assert filled.tally.asserted > 5
     assert all(token.top[0].piece == token.piece and -1e-3 < token.logprob <= 0 for token in filled.tokens)
 
 
@@ -221,3 +219,17 @@ def test_a_plan_is_compiled_once_for_each_mode_and_set_of_tools():
     fill = Fill(card.vocabulary(), "strict")
     first, again, other = (fill.plan(key, card.template.oracle, [CLOSED]) for key in "aab")
     assert first is again is not other
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_markup_is_asserted(name):
+    card = format_card(name)
+    filled = strict(call(card=card, city="Oslo"), [CLOSED], card)
+    assert not {"get", "weather", "city"} & set(re.findall("[a-z]+", asserted(filled.tokens)))
+    assert len(filled_text(filled.tokens)) > len(asserted(filled.tokens))
+
+
+def test_no_row_fires_after_another_spelling_of_the_opener():
+    header = "<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>"
+    filled = strict(header + '{"city":"Oslo"}<|call|>', [CLOSED], format_card("harmony"))
+    assert filled.message.calls and not filled.tally.asserted

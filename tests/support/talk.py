@@ -29,8 +29,12 @@ def picture(tokens):
     """Asserted tokens in [], guessed ones in {}, decoded ones bare."""
     frames = {"asserted": "[{}]", "guessed": "{{{}}}", "decoded": "{}"}
     text = "".join(frames[token.origin].format(token.piece.decode(errors="replace")) for token in tokens)
-    return text.replace("][", "")
+    return text.replace("][", "").replace("}{", "")
 
 
 def asserted(tokens):
     return b"".join(token.piece for token in tokens if token.origin == "asserted").decode()
+
+
+def filled_text(tokens):
+    return b"".join(token.piece for token in tokens if token.origin != "decoded").decode()

@@ -5,7 +5,6 @@ import json
 import random
 import re
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 from jsonschema import Draft202012Validator
@@ -16,9 +15,10 @@ from mlx_fill.parsers.detect import detect_format
 from mlx_fill.parsers.events import CallEnd, Section
 from mlx_fill.parsers.message import collect
 from mlx_fill.parsers.syntax import strings_of
-from mlx_fill.server.constraints import Constraints
 from mlx_fill.server.prompt.conversation import Conversation, Message
 from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.reply.constraint import Phase
+from mlx_fill.server.reply.terms import Constraints
 from tests.parsers.support import FORMATS, TEMPLATES
 
 _EOS = ("<|im_end|>", "<|call|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_msg|>", "<|END_OF_TURN_TOKEN|>")
@@ -70,9 +70,7 @@ class Rig:
             {text: ids[text.encode()] for text in self.control},
             [ids[text.encode()] for text in _EOS],
         )
-        self.constraints = Constraints(
-            SimpleNamespace(detection=detection, template=self.template), self.vocabulary
-        )
+        self.constraints = Constraints(self.format, self.template, self.vocabulary)
 
     def start(self, tail="", **fields):
         return Run(self, Conversation(**{"messages": (Message("user", "Go."),)} | fields), tail)
@@ -101,36 +99,40 @@ class Run:
         return collect(self.events)
 
     def write(self, token):
-        if self.constraint.bound and self.parser.position.section is Section.CALL:
+        if self.constraint.phase is Phase.BOUND and self.parser.position.section is Section.CALL:
             self.bound = True
-        if token in self.vocabulary.eos:
-            self.ended = True
+        self.ended = token in self.vocabulary.eos
+        for piece, is_control in (
+            self.constraint.finish(True) if self.ended else self.constraint.consume(token)
+        ):
+            self.events += self.parser.feed(self._decoder.decode(piece), is_control)
+        if self.ended:
             self.events += self.parser.finish()
-            return
-        self.written.append(token)
-        text = self._decoder.decode(self.vocabulary.pieces[token])
-        self.events += self.parser.feed(text, token in self.vocabulary.control_ids)
-        self.constraint.consume(token, self.parser.position)
+        else:
+            self.written.append(token)
+            self.constraint.follow(self.parser.position)
 
     def accepts(self, text):
-        """Write the text as far as it is allowed, or until an EOS token in it."""
+        """Write the text as far as it is allowed, or until an EOS token. True if nothing is overruled."""
+        overruled = self.constraint.overruled
         for token in self.vocabulary.encode(text):
             if not self.constraint.allows(token):
+                self.refused = token
                 return False
             self.write(token)
             if self.ended:
                 break
-        return True
+        return self.constraint.overruled == overruled
 
     def next_pieces(self):
         """What is allowed, after a refusal."""
         return {
             self.vocabulary.pieces[token].decode(errors="replace")
-            for token in np.flatnonzero(self.constraint.mask())
+            for token in np.flatnonzero(self.constraint.overrule(self.refused))
         }
 
     def ramble(self, seed, limit=3000):
-        """Write allowed tokens at random, with a liking for punctuation and markup, so that strings end."""
+        """Write tokens at random, with a liking for punctuation and markup, so that strings end."""
         chance = random.Random(seed)
         liked = np.array(
             [
@@ -140,9 +142,10 @@ class Run:
         )
         liked[list(self.vocabulary.control_ids)] = 10
         while not self.ended and len(self.written) < limit:
-            allowed = np.flatnonzero(self.constraint.mask())
-            [token] = chance.choices(allowed.tolist(), liked[allowed].tolist())
-            assert self.constraint.allows(token), self.text
+            [token] = chance.choices(range(len(liked)), liked.tolist())
+            if not self.constraint.allows(token):
+                allowed = np.flatnonzero(self.constraint.overrule(token))
+                [token] = chance.choices(allowed.tolist(), liked[allowed].tolist())
             self.write(token)
         return self
 

@@ -16,8 +16,10 @@ KINDS = ["hermes", "qwen_xml", "glm", "gemma4", "pythonic", "cohere_cmd5", "cohe
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
-def takes(name, schema, arguments, strict=False):
-    run = rig(name).start(tools=(Tool("act", parameters=schema, strict=strict),))
+def takes(name, schema, arguments, strict=True):
+    """A tool that is not strict is held to its schema only where the call is forced."""
+    choice = ToolChoice("auto" if strict else "required")
+    run = rig(name).start(tools=(Tool("act", parameters=schema, strict=strict),), tool_choice=choice)
     if not run.accepts(written(name, ("act", arguments)) + "<|im_end|>"):
         return False
     assert calls_of(run.message) == [("act", arguments)]
@@ -49,14 +51,17 @@ def takes(name, schema, arguments, strict=False):
     ],
 )
 def test_a_value_is_legal_exactly_if_its_schema_has_it(name, schema, good, bad):
-    verdicts = [takes(name, closed(v=schema), {"v": value}) for value in good + bad]
+    # No grammar can close a tag with an undeclared key, so a strict tool has none in that format.
+    strict = not (name == "minimax_m3" and (not schema or schema.get("additionalProperties")))
+    verdicts = [takes(name, closed(v=schema), {"v": value}, strict) for value in good + bad]
     assert verdicts == [True] * len(good) + [False] * len(bad)
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_undeclared_keys_are_legal_where_the_schema_allows_them_and_stand_in_for_no_other(name):
     schema = {"properties": {"path": STRING, "line": INTEGER}, "required": ["path"]}
-    assert takes(name, schema, {"pat": "x", "path": "a", "paths": "y"})
+    assert takes(name, schema, {"path": "a", "pat": "x", "paths": "y"}, strict=False)
+    assert not takes(name, schema, {"pat": "x", "path": "a"})
     assert not takes(name, schema, {"pat": "x"})
     assert not takes(name, schema, {"path": "a", "line": "x"})
     assert not takes(name, schema | {"additionalProperties": False}, {"path": "a", "more": "x"})
@@ -67,7 +72,7 @@ def test_undeclared_keys_are_legal_where_the_schema_allows_them_and_stand_in_for
 def test_many_required_keys_come_in_any_order(name, count):
     keys = [f"key{number}" for number in range(count)]
     schema, shuffled = closed(**dict.fromkeys(keys, STRING)), random.Random(0).sample(keys, count)
-    assert takes(name, schema, dict.fromkeys(shuffled, "x"))
+    assert takes(name, schema, dict.fromkeys(shuffled, "x"), strict=False)
     for strict in (False, True):
         assert takes(name, schema, dict.fromkeys(keys, "x"), strict)
         assert not takes(name, schema, dict.fromkeys(keys[1:], "x"), strict)
@@ -88,7 +93,9 @@ def test_a_raw_string_may_hold_its_closing_tag(name, around):
 )
 def test_a_model_is_turned_at_the_first_token_of_markup_that_the_schema_forbids(given, turn, instead):
     def begun():
-        run = rig("qwen_xml").start(tools=(Tool("act", parameters=closed(path=STRING, line=INTEGER)),))
+        run = rig("qwen_xml").start(
+            tools=(Tool("act", parameters=closed(path=STRING, line=INTEGER), strict=True),)
+        )
         assert run.accepts(f"<tool_call>\n<function=act>\n<parameter={given}>\na\n</parameter>\n")
         return run
 
@@ -129,7 +136,6 @@ def test_a_keyword_beyond_grammars_is_named_if_strict_and_otherwise_loosened_alo
         ({"v": "too long", "n": 1}, False),
         ({"v": loose}, False),
     ):
-        assert takes(name, whole, arguments) == legal
         assert (
             rig(name).start(answer=AnswerSchema(whole)).accepts(json.dumps(arguments) + "<|im_end|>") == legal
         )
@@ -176,7 +182,7 @@ def chain(length, link):
 )
 def test_a_long_chain_of_rules_does_not_overflow_the_compilers_stack(schema):
     assert rig("hermes").start(answer=AnswerSchema(schema)).accepts('{"v":')
-    assert not takes("hermes", schema, {})
+    assert not takes("hermes", schema, {}, strict=False)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def assert_accepts_rendered_calls(rig, name, rounds):
             for tool in ("get_tide", "get_tide.all-2")[: chance.randint(1, 2)]
         ]
         tools = tuple(
-            Tool(tool, parameters=schema_of(given) | {"required": list(given)[:2]}) for tool, given in calls
+            Tool(tool, parameters=schema_of(given) | {"required": list(given)[:2]}, strict=True)
+            for tool, given in calls
         )
         calls = [(tool, in_any_order(chance, given)) for tool, given in calls]
         if not (reply := rig.oracle.reply(tool_calls(calls))) or "<|call|>" in reply:

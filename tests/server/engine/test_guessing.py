@@ -10,7 +10,7 @@ from mlx_fill.fill.guess import Guess
 from mlx_fill.server.engine.cache import Cache, trims
 from mlx_fill.server.engine.job import Sampling
 from mlx_fill.server.engine.model import Model
-from mlx_fill.server.engine.reply import Reply
+from mlx_fill.server.reply.reply import Reply
 from tests.support.serving import backend_for, generate
 from tests.support.talk import ask
 from tests.support.tiny import WIDTH, WINDOW, tiny, tiny_card

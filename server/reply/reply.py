@@ -1,35 +1,18 @@
-"""One choice's reply as it grows: which token comes next, what it means, and when it is over. No MLX."""
+"""One choice's reply as it grows: which token comes next, what it means, and when it is over."""
 
 import codecs
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Literal
 
 from mlx_fill.fill.filler import Filler
 from mlx_fill.fill.guess import Appetite, Guess
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
-from mlx_fill.parsers.events import CallEnd, Event, Position, Section
+from mlx_fill.parsers.events import CallEnd, Event, Section
 from mlx_fill.server.engine.job import Finish, Limits, Mark, Sampling, Tally, Token, Update
-
-
-class Constraint(Protocol):
-    """Which tokens are legal next. A failure raises, and fails that reply alone."""
-
-    def allows(self, token: int) -> bool:
-        """Asked about every sampled token, so that a mask is needed only when the model strays."""
-
-    def mask(self) -> NDArray[np.bool_]: ...
-
-    def consume(self, token: int, position: Position) -> None:
-        """`position` is the parser's, after this token. EOS is never consumed."""
-
-    def forced(self) -> Sequence[int]:
-        """Tokens that every legal continuation begins with."""
+from mlx_fill.server.reply.constraint import Constraint, Piece
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +26,7 @@ class Job:
     filler: Filler
     constraint: Constraint | None
     asserts: bool  # Whether the constraint's forced tokens skip their passes.
+    single_call: bool  # Whether the reply ends with its first call.
     deliver: Callable[[Update], None]
 
 
@@ -55,6 +39,7 @@ class Reply:
         self.position = job.parser.position
         self.finish: Finish | None = None
         self.due: deque[int] = deque()  # Asserted tokens that are not yet written.
+        self._expected: Sequence[int] = ()  # What a row or the grammar says follows those, to be verified.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._events: list[Event] = []
         self._tokens: list[Token] = []
@@ -69,7 +54,7 @@ class Reply:
         self.write_due()
 
     def propose(self, appetite: Appetite) -> Guess:
-        return self.job.filler.propose(self.position, appetite).cut(max(self.room - 1, 0))
+        return self.job.filler.propose(self.position, appetite, self._expected).cut(max(self.room - 1, 0))
 
     def allows(self, token: int) -> bool:
         return self.job.constraint is None or self.job.constraint.allows(token)
@@ -85,21 +70,18 @@ class Reply:
             self._end("stop")
             return
         self._tokens.append(token)
-        parser = self.job.parser
-        if token.id in self._vocabulary.control_ids:
-            events = self._flush_bytes() + parser.feed(token.piece.decode(), special=True)
-        else:
-            events = parser.feed(self._decoder.decode(token.piece))
-        self._note(events)
-        self.position = parser.position
-        self.job.filler.advance(token.id, events, self.position)
-        if parser.ended:
+        job = self.job
+        as_written = [(token.piece, token.id in self._vocabulary.control_ids)]
+        events = self._parse(job.constraint.consume(token.id) if job.constraint else as_written)
+        self.position = job.parser.position
+        job.filler.advance(token.id, events, self.position)
+        if job.parser.ended or (job.single_call and self._called):
             self._end("stop")
         elif not self.room:
             self._end("length")
         else:
-            if self.job.constraint:
-                self.job.constraint.consume(token.id, self.position)
+            if job.constraint:
+                job.constraint.follow(self.position)
             self._look_ahead()
 
     def write_due(self) -> None:
@@ -118,28 +100,54 @@ class Reply:
             self.job.deliver(update)
 
     def _look_ahead(self) -> None:
-        job = self.job
+        job, constraint = self.job, self.job.constraint
         if not self.due:
-            rows = job.filler.asserted(self.written, self.position) if self.written else ()
-            forced = job.constraint.forced() if job.constraint and job.asserts and not rows else ()
-            self.due.extend(rows or forced)
+            row = job.filler.ahead(self.written, self.position)
+            self.due.extend(row.ids[: row.markup])
+            self._expected = row.ids
+            if constraint and job.asserts and not self.due:
+                self.due.extend(list(constraint.forced())[:1])
+                self._expected = constraint.expected() or row.ids
         if self.due and (job.sampling.logit_bias.get(self.due[0], 0) < 0 or not self.allows(self.due[0])):
             self.due.clear()
+            self._expected = ()
+
+    def _parse(self, pieces: Sequence[Piece]) -> list[Event]:
+        parser, events = self.job.parser, []
+        for piece, is_control in pieces:
+            if is_control:
+                events += self._flush_bytes() + parser.feed(piece.decode(), special=True)
+            else:
+                events += parser.feed(self._decoder.decode(piece))
+        return self._note(events)
 
     def _flush_bytes(self) -> list[Event]:
         unfinished = self._decoder.decode(b"", final=True)
         return self.job.parser.feed(unfinished) if unfinished else []
 
-    def _note(self, events: Sequence[Event]) -> None:
-        self._events += events
-        self._called |= any(isinstance(event, CallEnd) and event.complete for event in events)
+    def _note(self, events: Sequence[Event]) -> list[Event]:
+        """Keep the events that the client is to get, and return them."""
+        start = len(self._events)
+        for event in events:
+            if self.job.single_call and self._called:
+                break
+            self._events.append(event)
+            self._called |= isinstance(event, CallEnd) and event.complete
+        return self._events[start:]
 
     def _end(self, cause: Literal["stop", "length"]) -> None:
-        parser = self.job.parser
-        events = self._flush_bytes() + parser.finish(truncated=cause == "length")
-        self._note(events)
+        parser, constraint = self.job.parser, self.job.constraint
+        events = self._parse(constraint.finish(ended=cause == "stop")) if constraint else []
+        events += self._note(self._flush_bytes() + parser.finish(truncated=cause == "length"))
         self.job.filler.finish(events)
         self.due.clear()
-        cut_call = any(isinstance(event, CallEnd) and not event.complete for event in events)
-        reason = "length" if cut_call else "tool_calls" if self._called and cause == "stop" else cause
+        self.tally.overruled = constraint.overruled if constraint else 0
+        broken_call = any(isinstance(event, CallEnd) and not event.complete for event in events)
+        reason = (
+            "length"
+            if broken_call and parser.stopped
+            else "tool_calls"
+            if self._called and cause == "stop"
+            else cause
+        )
         self.finish = Finish(reason, self.tally, parser.stopped)

@@ -5,14 +5,15 @@ import pytest
 
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.engine.matcher import Lexicon, MatcherError
 from mlx_fill.server.prompt.conversation import AnswerSchema, Message, RequestError, ToolChoice
+from mlx_fill.server.reply.matcher import Lexicon, MatcherError
 from tests.parsers.grammar.support import closed, rig
 from tests.parsers.support import FORMATS, calls_of, written
 
 END = "<|im_end|>"
 PORT = closed(port={"type": "string"})
-TOOLS = (Tool("tide", parameters=PORT), Tool("clock"))
+TOOLS = (Tool("tide", parameters=PORT, strict=True), Tool("clock", strict=True))
+LOOSE = (Tool("tide", parameters=PORT), Tool("clock"))
 TIDE, CLOCK = ("tide", {"port": "Brest"}), ("clock", {})
 GOOD, BAD = written("hermes", TIDE), written("hermes", ("tide", {"port": {"type": "string"}}))
 ANSWER, JSON = AnswerSchema(PORT), '{"port": "Brest"}'
@@ -26,12 +27,12 @@ def accepts(text, name="hermes", control=True, **fields):
 
 def force(run):
     while forced := list(run.constraint.forced()):
-        assert np.flatnonzero(run.constraint.mask()).tolist() == forced[:1]
+        assert np.flatnonzero(run.constraint.overrule(0)).tolist() == forced[:1]
         run.write(forced[0])
 
 
 def test_a_request_that_asks_for_nothing_has_no_constraint():
-    assert rig("hermes").start().constraint is None
+    assert rig("llama3").start(tools=LOOSE).constraint is None
 
 
 @either_spelling
@@ -61,7 +62,7 @@ def test_an_opener_that_is_only_quoted_forces_nothing(quoting, control):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("hermes", '<tool_call>{"arguments":{"port":"Brest"},"name":"tide"}</tool_call>'),
+        ("hermes", '<tool_call>{"name":"tide","arguments":{"port":"Brest"}}</tool_call>'),
         (
             "hermes",
             "<tool_call>{\n  'name': 'tide',\n  'parameters': {\n    'port': 'Brest',\n  }\n}</tool_call>",
@@ -83,15 +84,6 @@ def test_other_spellings_that_the_parser_reads_stay_legal(name, text):
     assert (calls_of(run.message), run.bound) == ([TIDE], True)
 
 
-def test_a_turn_may_end_where_only_the_last_strings_closing_tag_is_missing():
-    text = written("qwen_xml", TIDE).replace("</parameter>\n", "") + END
-    run = rig("qwen_xml").start(tools=TOOLS)
-    assert run.accepts(text)
-    assert calls_of(run.message) == [TIDE]
-    for tool in (Tool("tide", "", PORT, strict=True), Tool("tide", "", closed(**PORT["properties"], at={}))):
-        assert not accepts(text, "qwen_xml", tools=(tool,))
-
-
 @pytest.mark.parametrize("space", [" ", "\n", "\t", " \n"])
 def test_whitespace_cannot_go_on(space):
     assert not accepts('<tool_call>{"name":' + space * 8, tools=TOOLS)
@@ -108,21 +100,10 @@ def test_a_marker_that_is_a_control_token_cannot_be_spelled_out():
 def test_only_the_allowed_tools_can_be_called(mode):
     fields = {"tools": TOOLS, "tool_choice": ToolChoice(mode, ("clock",))}
     assert accepts(written("hermes", CLOCK) + END, **fields)
-    assert not accepts(GOOD, **fields)
+    run = rig("hermes").start(**fields)
+    assert run.accepts(GOOD + END) == (mode == "auto")
+    assert not run.message.calls
     assert accepts("No." + END, **fields) == (mode == "auto")
-
-
-@pytest.mark.parametrize("mode", ["auto", "required"])
-@pytest.mark.parametrize("name", FORMATS)
-def test_without_parallel_calls_the_first_is_the_last(name, mode):
-    one, two = (
-        written(name, *calls).replace("<|call|>", "<|end|>") + END for calls in ([TIDE], [TIDE, CLOCK])
-    )
-    verdicts = [
-        accepts(text, name, tools=TOOLS, tool_choice=ToolChoice(mode, parallel=parallel))
-        for text, parallel in ((one, False), (two, True), (two, False))
-    ]
-    assert verdicts == [True, True, False]
 
 
 @pytest.mark.parametrize("name", ["hermes", "gemma4", "mistral", "deepseek", "kimi_k3", "cohere_cmd3"])
@@ -133,7 +114,7 @@ def test_with_no_calls_allowed_the_opener_is_never_written(name):
     text = written(name, TIDE)
     assert not run.accepts(text)
     assert len(run.text) < text.index("tide")
-    mask = run.constraint.mask()
+    mask = run.constraint.overrule(run.refused)
     assert not mask[run.vocabulary.encode(text)[len(run.written)]]
     assert mask[ord("A")]
 
@@ -177,7 +158,7 @@ def test_where_the_model_cannot_reason_the_grammar_starts_at_once(fields):
 def test_a_model_that_ends_its_turn_while_reasoning_is_taken_to_its_call(control):
     run = rig("hermes", control).start("<think>", tools=TOOLS, tool_choice=REQUIRED)
     assert not run.accepts("Nothing to do." + END)
-    run.constraint.mask()
+    run.constraint.overrule(run.refused)
     force(run)
     assert not run.accepts(END)
     assert run.accepts(GOOD + END)
@@ -190,8 +171,18 @@ def test_a_marker_that_ends_the_turn_cannot_stand_in_reasoning_before_an_answer(
 
 
 def test_a_draft_of_a_strict_call_cannot_end_the_turn():
-    assert accepts(f"<think>{BAD}{END}", tools=TOOLS)
-    assert not accepts(f"<think>{BAD}{END}", tools=(Tool("tide", parameters=PORT, strict=True),))
+    assert accepts(f"<think>{BAD}{END}", tools=LOOSE)
+    assert not accepts(f"<think>{BAD}{END}", tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "llama3"])
+def test_a_model_that_ends_its_turn_while_reasoning_has_its_reasoning_closed_once(name):
+    opening = rig(name).format.reasoning.open[0]
+    run = rig(name).start(opening)
+    assert not run.accepts("It is high." + END)
+    run.constraint.overrule(run.refused)
+    force(run)
+    assert run.accepts(f"{opening}Or low?{END}")
 
 
 @pytest.mark.parametrize(("thought", "kept"), [("abcdef", "abcd"), ("abc潮d", "abc潮"), ("ab</think>", "ab")])
@@ -219,7 +210,7 @@ def test_a_continued_answer_goes_on_from_its_own_start():
 
     assert continuing('{\n  "port":').accepts(' "Brest"\n}' + END)
     assert not continuing('{\n  "port":').accepts(" 1")
-    with pytest.raises(RequestError, match="not the start of JSON"):
+    with pytest.raises(RequestError, match="not the start of an answer"):
         continuing("Well,")
 
 
@@ -245,8 +236,7 @@ def test_forced_tokens_stop_short_of_one_that_could_merge():
     assert [run.vocabulary.pieces[token] for token in run.constraint.forced()] == [b"name", b'":']
     run = rig("hermes").start(answer=AnswerSchema(closed(a=closed(b={"type": "integer"}, c={"const": 1}))))
     assert run.accepts('{"a": {"b": 1,')
-    force(run)
-    assert run.text.endswith('"c": 1}}')
+    assert run.vocabulary.decode(run.constraint.expected()) == ' "c": 1}}'
     run = rig("hermes").start(answer=AnswerSchema(closed(a={"type": "object"})))
     assert run.accepts('{"')
     force(run)
@@ -262,11 +252,11 @@ def test_a_token_outside_the_grammar_is_an_error_and_not_a_stop():
 def test_a_grammar_is_compiled_once(monkeypatch):
     assert accepts(GOOD, tools=TOOLS)
     monkeypatch.setattr(rig("hermes", True).constraints._lexicon, "compile", pytest.fail)
-    assert accepts(GOOD, tools=(Tool("tide", parameters=dict(PORT)), Tool("clock")))
+    assert accepts(GOOD, tools=(Tool("tide", "", dict(PORT), strict=True), Tool("clock", strict=True)))
 
 
 def test_large_grammars_push_each_other_out_of_the_cache(monkeypatch):
-    monkeypatch.setattr("mlx_fill.server.constraints._GRAMMAR_CHARACTERS", 1000)
+    monkeypatch.setattr("mlx_fill.server.reply.terms._GRAMMAR_CHARACTERS", 1000)
     fresh, compiled = rig.__wrapped__("hermes"), []
     compile = fresh.constraints._lexicon.compile
     monkeypatch.setattr(
@@ -275,7 +265,7 @@ def test_large_grammars_push_each_other_out_of_the_cache(monkeypatch):
     counts = []
     for name in "abacb":
         compiled.clear()
-        fresh.start(tools=(Tool(name, parameters=PORT),))
+        fresh.start(tools=(Tool(name, parameters=PORT, strict=True),))
         counts.append(bool(compiled))
     assert counts == [True, True, False, True, True]
 
@@ -284,4 +274,4 @@ def test_forced_text_that_the_vocabulary_cannot_spell_gives_no_token_outside_it(
     pieces = [b"a", b"b", b"<eos>"]
     encode = lambda text: [pieces.index(c.encode()) for c in text if c in "ab"]  # noqa: E731
     matcher = Lexicon(Vocabulary(pieces, encode, {"<eos>": 2}, [2]), {}).compile('start: "abcab"')
-    assert matcher.forced == [0, 1]
+    assert matcher.forced() == [0, 1]

@@ -10,7 +10,14 @@ from transformers import PreTrainedTokenizerFast
 
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.engine.job import Limits, Sampling
-from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Message, ToolChoice
+from mlx_fill.server.prompt.conversation import (
+    AnswerGrammar,
+    AnswerSchema,
+    Conversation,
+    Message,
+    RequestError,
+    ToolChoice,
+)
 from tests.parsers.grammar.support import SCHEMAS, assert_valid, closed, control_tokens
 from tests.parsers.support import FORMATS, calls_of
 from tests.support.cards import make_card, own_template
@@ -40,7 +47,8 @@ def test_a_random_model_gives_valid_calls_and_answers(name):
     ask = replace(ASK, thinking_budget=5, sampling=Sampling(temperature=1.0, seed=place))
     one_call = ToolChoice("required", parallel=False)
     asks = [
-        replace(ask, tools=(Tool("act", parameters=schema),), tool_choice=one_call) for schema in schemas[:2]
+        replace(ask, tools=(Tool("act", parameters=schema, strict=True),), tool_choice=one_call)
+        for schema in schemas[:2]
     ]
     asks.append(replace(ask, answer=AnswerSchema(schemas[2])))
     with backend_for(
@@ -72,7 +80,7 @@ def test_fill_asserts_an_answers_structure_and_changes_no_token():
 @pytest.mark.parametrize("fill", ["off", "all"])
 def test_a_model_that_writes_the_schema_for_a_value_is_made_to_write_a_value(fill):
     script = '<tool_call>\n{"name": "read", "arguments": {"path": {"type": "string"}}}\n</tool_call>'
-    tool = Tool("read", parameters=closed(path={"enum": ["a.txt"]}))
+    tool = Tool("read", parameters=closed(path={"enum": ["a.txt"]}), strict=True)
     with scripted_backend(script, fill=fill) as backend:
         reply = generate(backend, replace(ASK, tools=(tool,)))
     assert (calls_of(reply.message), reply.finish.reason) == ([("read", {"path": "a.txt"})], "tool_calls")
@@ -85,3 +93,21 @@ def test_a_budget_ends_reasoning_and_the_answer_follows(fill):
     with scripted_backend("<think>one two three four five", card, fill=fill) as backend:
         message = generate(backend, ask).message
     assert (message.reasoning, message.content) == ("one two three", '{"done": true}')
+
+
+@pytest.mark.parametrize(
+    ("syntax", "texts", "answer"),
+    [
+        ("choice", ('high / "dry"',), 'high / "dry"'),
+        ("regex", (r"a/b\.{2}",), "a/b.."),
+        ("grammar", ('root ::= "low" tail\ntail ::= "!"',), "low!"),
+        ("grammar", ('start: "low" END\nEND: "?"',), "low?"),
+    ],
+)
+def test_an_answer_follows_a_clients_own_grammar_after_free_reasoning(syntax, texts, answer):
+    card = make_card(own_template("hermes"), control=("<think>", "</think>"))
+    with scripted_backend("<think>Hm.</think>\n\nNo idea.", card) as backend:
+        message = generate(backend, replace(ASK, grammar=AnswerGrammar(syntax, texts, "guided"))).message
+        assert (message.reasoning, message.content) == ("Hm.", answer)
+        with pytest.raises(RequestError, match="guided cannot be enforced"):
+            generate(backend, replace(ASK, grammar=AnswerGrammar("grammar", ("root ::= (",), "guided")))
