@@ -21,8 +21,8 @@ from mlx_fill.fill.filler import Fill
 from mlx_fill.fill.guess import Context
 from mlx_fill.fill.lru import digest
 from mlx_fill.parsers.events import Position, Section
-from mlx_fill.server.bench.report import hardware
-from mlx_fill.server.engine.model import Model
+from mlx_fill.server.cli.timing.report import hardware
+from mlx_fill.server.engine.model.model import Model
 from tests.support.cards import make_card, own_template, qwen_tokenizer
 from tests.support.serving import backend_for, http_server
 from tests.support.talk import tool

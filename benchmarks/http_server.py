@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from mlx_fill.parsers.events import Text
-from mlx_fill.server.engine.job import Finish, Tally, Token, Update
-from mlx_fill.server.prompt.conversation import Conversation
+from mlx_fill.server.values.conversation import Conversation
+from mlx_fill.server.values.generation import Finish, Tally, Token, Update
 
 MEMORY_CAP_BYTES = 3 * 2**30
 M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from benchmarks.http_server import server_process
-from mlx_fill.server.api.limits import LIMITS
+from mlx_fill.server.api.http.limits import LIMITS
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, WEATHER, asking, whole
 from tests.server.api.test_body import OF_SIZE
 

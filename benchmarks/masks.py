@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Message
-from mlx_fill.server.prompt.hub import locate
+from mlx_fill.server.models.hub import locate
 from mlx_fill.server.reply.constraint import Phase
 from mlx_fill.server.reply.terms import Constraints
+from mlx_fill.server.values.conversation import AnswerSchema, Conversation, Message
 from tests.parsers.support import written
 from tests.support.cards import SMALL_MODEL, make_card, own_template
 

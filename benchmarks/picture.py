@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks import servers
-from mlx_fill.server.bench import prompts
+from mlx_fill.server.cli.timing import prompts
 
 QUESTION = "Get the weather for Vila do Conde."
 COLOURS = {"asserted": "#a7e3b5", "guessed": "#ffd98a", "decoded": "#e3e6ea"}

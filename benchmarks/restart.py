@@ -4,8 +4,8 @@ import tempfile
 from random import Random
 
 from benchmarks import servers
-from mlx_fill.server.bench import prompts, report
-from mlx_fill.server.bench.client import Client, Server
+from mlx_fill.server.cli.timing import prompts, report
+from mlx_fill.server.cli.timing.client import Client, Server
 
 if __name__ == "__main__":
     chance = Random(0)

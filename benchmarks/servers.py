@@ -13,9 +13,9 @@ from pathlib import Path
 
 import httpx
 
-from mlx_fill.server.engine.blas import load_openblas
+from mlx_fill.server.engine.model.blas import load_openblas
 
-_FIRST = "from mlx_fill.server.engine.blas import load_openblas; load_openblas(); "
+_FIRST = "from mlx_fill.server.engine.model.blas import load_openblas; load_openblas(); "
 
 
 @contextmanager
@@ -25,10 +25,10 @@ def shared_weights(model: str | None) -> Iterator[Path]:
     from mlx_lm.utils import save_model
 
     from mlx_fill.configs.settings import Settings
-    from mlx_fill.server.engine import loading
-    from mlx_fill.server.prompt.card import ModelCard
-    from mlx_fill.server.prompt.hub import locate
-    from mlx_fill.server.startup import default_model
+    from mlx_fill.server.engine.model import loading
+    from mlx_fill.server.models.card import ModelCard
+    from mlx_fill.server.models.hub import locate
+    from mlx_fill.server.models.startup import default_model
 
     model = model or default_model()
     source = locate(model, weights=True, code=False)

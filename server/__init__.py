@@ -1,1 +1,1 @@
-"""The command line, and the rooms behind it: bench, api, prompt and engine."""
+"""The server, from the command line down to the engine."""

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
-from mlx_fill.server.engine.blas import load_openblas
+from mlx_fill.server.engine.model.blas import load_openblas
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 load_openblas()  # Before anything imports MLX.

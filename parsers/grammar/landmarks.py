@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlx_fill.configs.format import Calls, Literals, Tags
 from mlx_fill.parsers.grammar.lark import marked
-from mlx_fill.parsers.markers import SLOT, opener
+from mlx_fill.parsers.read.markers import SLOT, opener
 
 _BRACKETS = (b"}", b"]", b")")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.parsers.markers import CONTROL
+from mlx_fill.parsers.read.markers import CONTROL
 
 ANY = "(?s:.*)"
 SPACE = r"[ \t]{0,4}(\r?\n[ \t]{0,32}){0,3}"  # Enough for indented JSON, and too little to loop in.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from mlx_fill.parsers.grammar.lark import either, literal
-from mlx_fill.parsers.markers import SLOT
+from mlx_fill.parsers.read.markers import SLOT
 
 _WORD = r"[0-9A-Za-z_-]{0,32}"
 _ID = r"[0-9A-Za-z_-]{0,40}"

@@ -5,14 +5,14 @@ from functools import partial
 from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Tags
-from mlx_fill.parsers.alphabet import has_control
 from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal
 from mlx_fill.parsers.grammar.literals import FORGIVING, Dialect, LiteralGrammar, scalar
 from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.grammar.strings import Quote, backslashed, escape, limits
-from mlx_fill.parsers.markers import opener
-from mlx_fill.parsers.tags import entities
+from mlx_fill.parsers.read.alphabet import has_control
+from mlx_fill.parsers.read.markers import opener
+from mlx_fill.parsers.read.tags import entities
 
 _IN_KEY = rf"""[^\n<>"'&{CODES}]"""
 _AT_EDGE = rf"""[^\s<>"'&{CODES}]"""

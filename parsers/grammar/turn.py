@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags
-from mlx_fill.parsers.alphabet import has_control
 from mlx_fill.parsers.grammar.compiler import compiles
 from mlx_fill.parsers.grammar.given import Syntax, given_grammar
 from mlx_fill.parsers.grammar.landmarks import find_landmarks
@@ -16,9 +15,10 @@ from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.grammar.strings import escape
 from mlx_fill.parsers.grammar.tags import TagGrammar
-from mlx_fill.parsers.markers import CONTROL, opener
+from mlx_fill.parsers.read.alphabet import has_control
+from mlx_fill.parsers.read.markers import CONTROL, opener
+from mlx_fill.parsers.read.syntax import compile_syntax
 from mlx_fill.parsers.schema import Node
-from mlx_fill.parsers.syntax import compile_syntax
 from mlx_fill.parsers.tools import Tool
 
 # With one spelling for each separator, the structure between two values is forced.

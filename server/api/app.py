@@ -11,18 +11,18 @@ from starlette.exceptions import HTTPException
 
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api import completions, tokens
-from mlx_fill.server.api.backend import Backend
-from mlx_fill.server.api.chat import reply as chat
+from mlx_fill.server.api.chat import writer as chat
 from mlx_fill.server.api.chat.request import ChatRequest
-from mlx_fill.server.api.errors import ApiError
-from mlx_fill.server.api.guard import add_guards
-from mlx_fill.server.api.messages import reply as messages
+from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.guard import add_guards
+from mlx_fill.server.api.http.wire import json_response
+from mlx_fill.server.api.messages import writer as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
-from mlx_fill.server.api.posts import Posts
 from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import CompactRequest, ResponsesRequest
-from mlx_fill.server.api.service import Service
-from mlx_fill.server.api.wire import json_response
+from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.service.posts import Posts
+from mlx_fill.server.api.service.service import Service
 
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
@@ -77,7 +77,7 @@ def _add_responses_routes(app: FastAPI, posts: Posts, responses: Responses) -> N
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     backend, started = service.backend, int(time.time())
-    page_html = files("mlx_fill.server.api").joinpath("page.html").read_bytes()
+    page_html = files("mlx_fill.server.api.monitor").joinpath("page.html").read_bytes()
     # One object with OpenAI's fields and Anthropic's.
     card = {
         "id": backend.name,

@@ -6,13 +6,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator
 
 from mlx_fill.parsers.message import collect
-from mlx_fill.server.api.choices import ChoicesWriter
-from mlx_fill.server.api.dialect import Exchange
-from mlx_fill.server.api.fields import Completing, TopLogprobs, UnsupportedIfSet
-from mlx_fill.server.api.usage import logprob_entries
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.engine.job import Finish, Update
-from mlx_fill.server.prompt.conversation import Conversation, RequestError
+from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.shared.choices import ChoicesWriter
+from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.api.shared.fields import Completing, TopLogprobs, UnsupportedIfSet
+from mlx_fill.server.api.shared.usage import logprob_entries
+from mlx_fill.server.values.conversation import Conversation, RequestError
+from mlx_fill.server.values.generation import Finish, Update
 
 
 def _single_text(prompt: Any) -> Any:

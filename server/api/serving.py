@@ -11,10 +11,10 @@ import uvicorn
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.app import create_app
-from mlx_fill.server.api.backend import Backend
-from mlx_fill.server.api.callers import is_loopback
-from mlx_fill.server.api.reply import FAREWELL_SECONDS
-from mlx_fill.server.api.service import Service
+from mlx_fill.server.api.http.callers import is_loopback
+from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.service.delivery import FAREWELL_SECONDS
+from mlx_fill.server.api.service.service import Service
 
 # Longer than clients keep an idle connection, so that they never reuse one that is closing.
 KEEP_ALIVE_SECONDS = 120

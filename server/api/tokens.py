@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from mlx_fill.server.api.backend import Backend
-from mlx_fill.server.api.fields import Body, Many, TokenId
-from mlx_fill.server.api.limits import at_most
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import Conversation
+from mlx_fill.server.api.http.limits import at_most
+from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.shared.fields import Body, Many, TokenId
+from mlx_fill.server.values.conversation import Conversation
 
 
 class TokenizeRequest(Body):

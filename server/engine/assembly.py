@@ -9,13 +9,13 @@ from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.fill import planner
-from mlx_fill.server.engine import loading
-from mlx_fill.server.engine.admission import Admission
-from mlx_fill.server.engine.disk import DiskCache
-from mlx_fill.server.engine.draft import Draft
-from mlx_fill.server.engine.guessing import Guessing
-from mlx_fill.server.engine.model import Model
-from mlx_fill.server.engine.scheduler import Scheduler
+from mlx_fill.server.engine.cache.disk import DiskCache
+from mlx_fill.server.engine.draft.small_model import Draft
+from mlx_fill.server.engine.model import loading
+from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.engine.step.admission import Admission
+from mlx_fill.server.engine.step.guessing import Guessing
+from mlx_fill.server.engine.step.scheduler import Scheduler
 
 _DRAFT_SHARE = 0.2  # Of the cache budget.
 _PADDING_TOKENS = 512  # Models with one tokenizer pad their logits differently.

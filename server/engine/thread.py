@@ -13,11 +13,11 @@ import mlx.core as mx
 
 from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.fill.vocabulary import Vocabulary
-from mlx_fill.server.engine import loading
 from mlx_fill.server.engine.assembly import Parts, Weights, assemble
-from mlx_fill.server.engine.job import Load, QueueFullError, Update
-from mlx_fill.server.engine.sequence import Sequence
+from mlx_fill.server.engine.model import loading
+from mlx_fill.server.engine.step.sequence import Sequence
 from mlx_fill.server.reply.reply import Job
+from mlx_fill.server.values.generation import Load, QueueFullError, Update
 
 logger = logging.getLogger(__name__)
 

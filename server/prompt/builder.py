@@ -9,12 +9,12 @@ from typing import Any
 from mlx_fill.fill.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.engine.job import Mark
 from mlx_fill.server.prompt import wording
-from mlx_fill.server.prompt.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
-from mlx_fill.server.prompt.quirks import Json
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
+from mlx_fill.server.prompt.template.quirks import Json
+from mlx_fill.server.values.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError
+from mlx_fill.server.values.generation import Mark
 
 _RESERVED_OPTIONS = frozenset(
     {"messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"}

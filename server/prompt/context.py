@@ -1,7 +1,7 @@
 """The parts of a conversation that its reply may copy, as fill wants them."""
 
 from mlx_fill.fill.guess import Context
-from mlx_fill.server.prompt.conversation import Conversation, Message
+from mlx_fill.server.values.conversation import Conversation, Message
 
 _RECENT_MESSAGES = 32
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from mlx_fill.server.prompt import schemas
-from mlx_fill.server.prompt.conversation import AnswerSchema, Message, extend_system
+from mlx_fill.server.prompt.template import schemas
+from mlx_fill.server.values.conversation import AnswerSchema, Message, extend_system
 
 
 def with_answer_schema(messages: Sequence[Message], answer: AnswerSchema | None) -> list[Message]:

@@ -11,8 +11,8 @@ from mlx_fill.fill.guess import Appetite, Guess
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import CallEnd, Event, Section
-from mlx_fill.server.engine.job import Finish, Limits, Mark, Sampling, Tally, Token, Update
 from mlx_fill.server.reply.constraint import Constraint, Piece
+from mlx_fill.server.values.generation import Finish, Limits, Mark, Sampling, Tally, Token, Update
 
 
 @dataclass(frozen=True, slots=True)

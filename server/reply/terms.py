@@ -11,11 +11,11 @@ from mlx_fill.parsers.grammar.landmarks import Landmarks
 from mlx_fill.parsers.grammar.lark import ANY, Unenforceable
 from mlx_fill.parsers.grammar.turn import TurnGrammar
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.conversation import AnswerGrammar, AnswerSchema, Conversation, RequestError
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.reply.constraint import Ban, Constraint, Grammar, Phase, ReasoningTerms, Terms
 from mlx_fill.server.reply.matcher import Lexicon, Matcher, MatcherError
 from mlx_fill.server.reply.mending.numbers import Numbers
+from mlx_fill.server.values.conversation import AnswerGrammar, AnswerSchema, Conversation, RequestError
 
 _GRAMMARS = 64
 _GRAMMAR_CHARACTERS = 2_000_000  # Compiled, each takes about 100 bytes.

@@ -5,7 +5,7 @@ import pytest
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
 from mlx_fill.configs.sources import gather
-from mlx_fill.server.commands import serve
+from mlx_fill.server.cli import serve
 
 
 def settings(*argv):

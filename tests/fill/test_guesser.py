@@ -8,7 +8,7 @@ import pytest
 from mlx_fill.fill.filler import Fill
 from mlx_fill.fill.guess import Context
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.prompt.conversation import Message
+from mlx_fill.server.values.conversation import Message
 from tests.support.cards import make_card
 from tests.support.serving import generate, scripted_backend
 from tests.support.talk import ask, picture, tool

@@ -6,7 +6,7 @@ import pytest
 
 from mlx_fill.fill.filler import Fill, Plan
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.engine.job import Sampling
+from mlx_fill.server.values.generation import Sampling
 from tests.parsers.support import FORMATS
 from tests.support.cards import format_card, make_card, own_template, qwen_tokenizer, shared_text
 from tests.support.serving import generate, scripted_backend

@@ -2,9 +2,9 @@
 
 import re
 
-from mlx_fill.parsers.markers import SLOT
 from mlx_fill.parsers.message import collect
-from mlx_fill.parsers.syntax import strings_of
+from mlx_fill.parsers.read.markers import SLOT
+from mlx_fill.parsers.read.syntax import strings_of
 from tests.parsers.support import random_split, stream, written
 
 _ODDS = [*"\n \"'\\{}[](),:=<>`&é🌊", "```", "\\u", "d83c", "tide", "port", "null", "1e999", "0:[1]", "&amp;"]

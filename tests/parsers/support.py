@@ -13,7 +13,7 @@ from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart
 from mlx_fill.parsers.message import collect
 from mlx_fill.parsers.schema import type_of
 from mlx_fill.parsers.tools import Tool, ToolCall
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 
 FORMATS = {format.name: format for format in known_formats()}
 TEMPLATES = Path(__file__).with_name("templates")

@@ -4,7 +4,7 @@ import pytest
 
 from mlx_fill.parsers.detect import detect_format
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from tests.parsers.support import FORMATS, TEMPLATES, calls_of, read, schema_of, tool_calls
 
 FRAME = """

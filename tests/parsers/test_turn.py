@@ -6,10 +6,10 @@ import pytest
 
 from mlx_fill.configs.format import Answer, Format
 from mlx_fill.parsers import Parser, parse
+from mlx_fill.parsers.detect.spans import TAG
 from mlx_fill.parsers.events import Position, Section, Text
 from mlx_fill.parsers.message import Message, collect
-from mlx_fill.parsers.spans import TAG
-from mlx_fill.parsers.syntax import strings_of
+from mlx_fill.parsers.read.syntax import strings_of
 from tests.parsers.support import FORMATS, TOOLS, calls_of, read, stream, written
 
 CORK = ("tide", {"port": "Cork"})

@@ -9,9 +9,9 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from mlx_fill.server.prompt.card import ModelCard
-from mlx_fill.server.prompt.hub import locate
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.models.card import ModelCard
+from mlx_fill.server.models.hub import locate
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 
 TESTS = Path(__file__).parents[1]
 SHARED = TESTS.parents[1] / "shared"

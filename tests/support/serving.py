@@ -7,12 +7,12 @@ from functools import lru_cache
 
 from mlx_fill.configs.settings import Settings
 from mlx_fill.parsers.message import collect
+from mlx_fill.server.api.background import serving
 from mlx_fill.server.api.serving import Server
-from mlx_fill.server.backend import ModelBackend
-from mlx_fill.server.background import serving
 from mlx_fill.server.engine.assembly import Weights
-from mlx_fill.server.engine.scripted import ScriptedModel, by_prompt
+from mlx_fill.server.engine.model.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine
+from mlx_fill.server.models.served import ModelBackend
 from tests.support.cards import make_card
 
 OPENER = "<|im_start|>assistant\n"

@@ -1,8 +1,8 @@
 """Short ways to write conversations."""
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.engine.job import Limits, Sampling
-from mlx_fill.server.prompt.conversation import Conversation, Message
+from mlx_fill.server.values.conversation import Conversation, Message
+from mlx_fill.server.values.generation import Limits, Sampling
 
 
 def ask(*messages, tools=(), max_tokens=None, stop=(), sampling=None, **fields):

@@ -14,7 +14,7 @@ from mlx_lm.utils import save_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from mlx_fill.server.engine.scripted import ScriptedModel, by_prompt
+from mlx_fill.server.engine.model.scripted import ScriptedModel, by_prompt
 from tests.support.cards import CHATML, make_card
 
 WIDTH = 768

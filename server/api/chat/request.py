@@ -7,16 +7,24 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.api import attachments
-from mlx_fill.server.api.answers import Constrained
-from mlx_fill.server.api.content import Content, Role, joined, spoken, text_of
-from mlx_fill.server.api.fields import Body, Completing, Many, Only, TokenLimit, TopLogprobs, Unsupported
-from mlx_fill.server.api.limits import at_most
-from mlx_fill.server.api.templated import Templated
-from mlx_fill.server.api.toolbox import Toolbox
-from mlx_fill.server.api.tools import Arguments, Function, Mode, among, mode_as_object
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError, ToolChoice
+from mlx_fill.server.api.http.limits import at_most
+from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.shared import attachments
+from mlx_fill.server.api.shared.answers import Constrained
+from mlx_fill.server.api.shared.content import Content, Role, joined, spoken, text_of
+from mlx_fill.server.api.shared.fields import (
+    Body,
+    Completing,
+    Many,
+    Only,
+    TokenLimit,
+    TopLogprobs,
+    Unsupported,
+)
+from mlx_fill.server.api.shared.templated import Templated
+from mlx_fill.server.api.shared.toolbox import Toolbox
+from mlx_fill.server.api.shared.tools import Arguments, Function, Mode, among, mode_as_object
+from mlx_fill.server.values.conversation import Conversation, Message, RequestError, ToolChoice
 
 FunctionType = Annotated[str, Only(("function",))]
 

@@ -4,16 +4,16 @@ import re
 from dataclasses import replace
 from typing import Annotated, ClassVar
 
-from mlx_fill.server.api.answers import AnswerFormat, Constrained
-from mlx_fill.server.api.content import Content, joined, whole_turns
-from mlx_fill.server.api.fields import Body, Many, Stop, TokenLimit, Unsupported
-from mlx_fill.server.api.limits import at_most
+from mlx_fill.server.api.http.limits import at_most
+from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.messages.tools import DeclaredTool, MessagesToolChoice, toolbox_of
 from mlx_fill.server.api.messages.turns import Turn, read_turns
-from mlx_fill.server.api.templated import Effort, Templated
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.engine.job import Limits
-from mlx_fill.server.prompt.conversation import AnswerSchema, Conversation, Message, RequestError
+from mlx_fill.server.api.shared.answers import AnswerFormat, Constrained
+from mlx_fill.server.api.shared.content import Content, joined, whole_turns
+from mlx_fill.server.api.shared.fields import Body, Many, Stop, TokenLimit, Unsupported
+from mlx_fill.server.api.shared.templated import Effort, Templated
+from mlx_fill.server.values.conversation import AnswerSchema, Conversation, Message, RequestError
+from mlx_fill.server.values.generation import Limits
 
 # Claude Code changes this line with every request, which would defeat the prefix cache.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)

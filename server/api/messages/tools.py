@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.api.fields import Body
-from mlx_fill.server.api.toolbox import Toolbox
-from mlx_fill.server.api.tools import Schema, ToolName
-from mlx_fill.server.prompt.conversation import ToolChoice
+from mlx_fill.server.api.shared.fields import Body
+from mlx_fill.server.api.shared.toolbox import Toolbox
+from mlx_fill.server.api.shared.tools import Schema, ToolName
+from mlx_fill.server.values.conversation import ToolChoice
 
 # The client runs these and waits for calls that only Claude knows how to write.
 BUILT_IN = ("bash_", "text_editor_", "computer_", "browser_", "memory_")

@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.api.content import Part, as_parts, as_summary, joined, text_in, text_of
-from mlx_fill.server.api.fields import Body, Many
-from mlx_fill.server.api.limits import at_most
+from mlx_fill.server.api.http.limits import at_most
+from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.messages.tools import ChangedTool
-from mlx_fill.server.api.templated import Effort
-from mlx_fill.server.api.toolbox import Toolbox
-from mlx_fill.server.api.tools import Arguments
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import Message
+from mlx_fill.server.api.shared.content import Part, as_parts, as_summary, joined, text_in, text_of
+from mlx_fill.server.api.shared.fields import Body, Many
+from mlx_fill.server.api.shared.templated import Effort
+from mlx_fill.server.api.shared.toolbox import Toolbox
+from mlx_fill.server.api.shared.tools import Arguments
+from mlx_fill.server.values.conversation import Message
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
 

@@ -4,13 +4,13 @@ import base64
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlx_fill.server.api.body import parse_json
-from mlx_fill.server.api.content import as_summary, text_of
+from mlx_fill.server.api.http.body import parse_json
+from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.responses.history import ITEMS, as_json, lost
 from mlx_fill.server.api.responses.items import InputItem
-from mlx_fill.server.api.wire import Json, new_id
-from mlx_fill.server.engine.job import Limits
-from mlx_fill.server.prompt.conversation import Conversation, Message, ToolChoice
+from mlx_fill.server.api.shared.content import as_summary, text_of
+from mlx_fill.server.values.conversation import Conversation, Message, ToolChoice
+from mlx_fill.server.values.generation import Limits
 
 SEAL = "mlx-fill.1."  # Tells our items from those that only OpenAI can read.
 REQUEST = (

@@ -1,8 +1,8 @@
 """The fields in which a response repeats its request. The Open Responses schema requires every one."""
 
-from mlx_fill.server.api.answers import AnswerFormat
+from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.wire import Json
+from mlx_fill.server.api.shared.answers import AnswerFormat
 
 EFFORTS = ("none", "low", "medium", "high", "xhigh")  # The schema allows no other word.
 

@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from mlx_fill.server.api.backend import Backend
-from mlx_fill.server.api.dialect import Exchange
+from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.responses import compaction, fitting
 from mlx_fill.server.api.responses.history import as_json, history_of
 from mlx_fill.server.api.responses.items import InputItem
-from mlx_fill.server.api.responses.reply import ResponsesWriter
 from mlx_fill.server.api.responses.request import CompactRequest, ResponsesRequest
 from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.responses.summary import CompactedWriter, SummaryWriter
 from mlx_fill.server.api.responses.tools import Catalogue
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import Conversation
+from mlx_fill.server.api.responses.writer import ResponsesWriter
+from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.values.conversation import Conversation
 
 MOST_REPLY_TOKENS = 4096  # The room that a shortened prompt leaves, unless the context is small.
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
+from mlx_fill.server.values.conversation import Conversation, Message, RequestError
 
 Fits = Callable[[Conversation], bool]
 

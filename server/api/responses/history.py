@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import TypeAdapter
 
-from mlx_fill.server.api.limits import LIMITS
+from mlx_fill.server.api.http.limits import LIMITS
 from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.responses.store import Store, not_found
-from mlx_fill.server.prompt.conversation import RequestError
+from mlx_fill.server.values.conversation import RequestError
 
 log = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.api import attachments
-from mlx_fill.server.api.answers import AnswerFormat
-from mlx_fill.server.api.content import TEXT_KEYS, Content, Role, spoken, text_in, text_of
-from mlx_fill.server.api.fields import Body, Many
-from mlx_fill.server.api.limits import at_most
+from mlx_fill.server.api.http.limits import at_most
+from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.responses.tools import SEARCH, Catalogue, ToolList, ToolUpdate, flat_name
-from mlx_fill.server.api.templated import Reasoning
-from mlx_fill.server.api.tools import Arguments
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import Message, RequestError
+from mlx_fill.server.api.shared import attachments
+from mlx_fill.server.api.shared.answers import AnswerFormat
+from mlx_fill.server.api.shared.content import TEXT_KEYS, Content, Role, spoken, text_in, text_of
+from mlx_fill.server.api.shared.fields import Body, Many
+from mlx_fill.server.api.shared.templated import Reasoning
+from mlx_fill.server.api.shared.tools import Arguments
+from mlx_fill.server.values.conversation import Message, RequestError
 
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 RESULTS = ("function_call_output", "custom_tool_call_output")

@@ -6,9 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from mlx_fill.server.api.answers import Constrained
-from mlx_fill.server.api.content import whole_turns
-from mlx_fill.server.api.fields import (
+from mlx_fill.server.api.responses.items import Input, InputItem, TextOptions
+from mlx_fill.server.api.responses.tools import Catalogue, DeclaredTools, ResponsesToolChoice
+from mlx_fill.server.api.shared.answers import Constrained
+from mlx_fill.server.api.shared.content import whole_turns
+from mlx_fill.server.api.shared.fields import (
     Body,
     Many,
     Stop,
@@ -17,12 +19,10 @@ from mlx_fill.server.api.fields import (
     Unsupported,
     UnsupportedIfSet,
 )
-from mlx_fill.server.api.responses.items import Input, InputItem, TextOptions
-from mlx_fill.server.api.responses.tools import Catalogue, DeclaredTools, ResponsesToolChoice
-from mlx_fill.server.api.templated import Templated
-from mlx_fill.server.api.tools import Mode, mode_as_object
-from mlx_fill.server.engine.job import Limits
-from mlx_fill.server.prompt.conversation import Conversation, Message, RequestError
+from mlx_fill.server.api.shared.templated import Templated
+from mlx_fill.server.api.shared.tools import Mode, mode_as_object
+from mlx_fill.server.values.conversation import Conversation, Message, RequestError
+from mlx_fill.server.values.generation import Limits
 
 
 class ContextRule(Body):

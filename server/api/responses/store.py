@@ -3,9 +3,9 @@
 import json
 
 from mlx_fill.fill.lru import Lru
-from mlx_fill.server.api.errors import ApiError
-from mlx_fill.server.api.limits import LIMITS, RequestLimits
-from mlx_fill.server.api.wire import Json, dumps
+from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.limits import LIMITS, RequestLimits
+from mlx_fill.server.api.http.wire import Json, dumps
 
 ENTRY_BYTES = 256  # What an item's id and its place in the map take.
 

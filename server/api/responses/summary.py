@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mlx_fill.parsers.events import Text
-from mlx_fill.server.api.content import text_of
-from mlx_fill.server.api.errors import ApiError
+from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.responses.items import InputItem
-from mlx_fill.server.api.responses.reply import ResponsesWriter
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.responses.tools import Offer
-from mlx_fill.server.api.usage import total
-from mlx_fill.server.api.wire import Json, new_id
-from mlx_fill.server.engine.job import Update
+from mlx_fill.server.api.responses.writer import ResponsesWriter
+from mlx_fill.server.api.shared.content import text_of
+from mlx_fill.server.api.shared.usage import total
+from mlx_fill.server.values.generation import Update
 
 Seal = Callable[[str], Json]  # Makes the item from the summary.
 

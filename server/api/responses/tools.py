@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.api.content import joined
-from mlx_fill.server.api.fields import Body, Many, Only
-from mlx_fill.server.api.limits import at_most, enforce
-from mlx_fill.server.api.toolbox import Toolbox
-from mlx_fill.server.api.tools import Mode, Schema, ToolName, among
-from mlx_fill.server.api.wire import Json
-from mlx_fill.server.prompt.conversation import Message, ToolChoice
+from mlx_fill.server.api.http.limits import at_most, enforce
+from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.shared.content import joined
+from mlx_fill.server.api.shared.fields import Body, Many, Only
+from mlx_fill.server.api.shared.toolbox import Toolbox
+from mlx_fill.server.api.shared.tools import Mode, Schema, ToolName, among
+from mlx_fill.server.values.conversation import Message, ToolChoice
 
 SERVED = ("function", "custom", "namespace")
 SEARCH = "tool_search"  # A type of tool, and the name of the function that the model sees for it.

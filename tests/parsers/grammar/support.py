@@ -14,11 +14,11 @@ from mlx_fill.parsers import Parser
 from mlx_fill.parsers.detect import detect_format
 from mlx_fill.parsers.events import CallEnd, Section
 from mlx_fill.parsers.message import collect
-from mlx_fill.parsers.syntax import strings_of
-from mlx_fill.server.prompt.conversation import Conversation, Message
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.parsers.read.syntax import strings_of
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.reply.constraint import Phase
 from mlx_fill.server.reply.terms import Constraints
+from mlx_fill.server.values.conversation import Conversation, Message
 from tests.parsers.support import FORMATS, TEMPLATES
 
 _EOS = ("<|im_end|>", "<|call|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_msg|>", "<|END_OF_TURN_TOKEN|>")

@@ -8,7 +8,7 @@ from string import ascii_lowercase
 import pytest
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.conversation import AnswerSchema, RequestError, ToolChoice
+from mlx_fill.server.values.conversation import AnswerSchema, RequestError, ToolChoice
 from tests.parsers.grammar.support import closed, rig
 from tests.parsers.support import calls_of, written
 

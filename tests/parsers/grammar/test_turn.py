@@ -8,7 +8,7 @@ import pytest
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import Section
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.conversation import AnswerSchema, ToolChoice
+from mlx_fill.server.values.conversation import AnswerSchema, ToolChoice
 from tests.parsers.grammar.support import SCHEMAS, Rig, assert_valid, rig
 from tests.parsers.support import FORMATS, calls_of, schema_of, tool_calls
 from tests.parsers.test_round_trip import OWN, PUBLIC, WORDS, value

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_fill.server.api.body import parse_json
-from mlx_fill.server.api.limits import LIMITS
+from mlx_fill.server.api.http.body import parse_json
+from mlx_fill.server.api.http.limits import LIMITS
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, asking, refusal, rendered
 
 

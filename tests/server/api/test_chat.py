@@ -5,7 +5,7 @@ from openai import OpenAI
 from openai.types.chat import ChatCompletion
 
 from mlx_fill.server.api.chat.request import ChatRequest
-from mlx_fill.server.prompt.conversation import AnswerSchema, ToolChoice
+from mlx_fill.server.values.conversation import AnswerSchema, ToolChoice
 from tests.server.api.support import (
     CHAT,
     CITY,

@@ -3,7 +3,7 @@ from anthropic import Anthropic
 from anthropic.types import Message
 
 from mlx_fill.server.api.messages.request import MessagesRequest
-from mlx_fill.server.prompt.conversation import AnswerSchema, ToolChoice
+from mlx_fill.server.values.conversation import AnswerSchema, ToolChoice
 from tests.server.api.support import (
     CHAT,
     CITY,

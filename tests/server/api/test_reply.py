@@ -12,16 +12,16 @@ import pytest
 
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart
-from mlx_fill.server.api.chat import reply as chat
+from mlx_fill.server.api.chat import writer as chat
 from mlx_fill.server.api.chat.request import ChatRequest
-from mlx_fill.server.api.errors import ApiError
-from mlx_fill.server.api.generation import Generation
-from mlx_fill.server.api.limits import LIMITS
-from mlx_fill.server.api.messages import reply as messages
+from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.limits import LIMITS
+from mlx_fill.server.api.messages import writer as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.engine.job import Finish, Tally, Update
+from mlx_fill.server.api.service.generation import Generation
+from mlx_fill.server.values.generation import Finish, Tally, Update
 from tests.server.api.support import (
     CHAT,
     DIALECTS,

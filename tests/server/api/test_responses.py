@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 from openai.types.responses import Response
 
-from mlx_fill.server.api.limits import RequestLimits
+from mlx_fill.server.api.http.limits import RequestLimits
 from mlx_fill.server.api.responses.store import Store
 from tests.server.api.support import (
     CHAT,

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from mlx_fill.server.api import fields
 from mlx_fill.server.api.chat.request import ChatRequest
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.responses.tools import Catalogue
+from mlx_fill.server.api.shared import fields
 from mlx_fill.server.prompt.builder import PromptBuilder
-from mlx_fill.server.prompt.conversation import AnswerGrammar, AnswerSchema
+from mlx_fill.server.values.conversation import AnswerGrammar, AnswerSchema
 from tests.server.api.support import (
     CHAT,
     CITY,

@@ -9,9 +9,9 @@ import mlx.core as mx
 import pytest
 
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.engine.job import QueueFullError, Sampling
-from mlx_fill.server.engine.model import Model
-from mlx_fill.server.prompt.conversation import Message, RequestError
+from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.values.conversation import Message, RequestError
+from mlx_fill.server.values.generation import QueueFullError, Sampling
 from tests.support.cards import shared_text
 from tests.support.serving import Generation, backend_for, generate
 from tests.support.talk import ask, tool
@@ -45,7 +45,7 @@ def cold(architecture, conversations):
         pytest.MonkeyPatch.context() as patch,
         backend_for(lambda: tiny(architecture), tiny_card(), fill="off") as backend,
     ):
-        patch.setattr("mlx_fill.server.engine.prefixes.PrefixCache.add", lambda *_: None)
+        patch.setattr("mlx_fill.server.engine.cache.prefixes.PrefixCache.add", lambda *_: None)
         return [generate(backend, conversation) for conversation in conversations]
 
 
@@ -76,7 +76,7 @@ def test_batched_equals_solo_under_joins_cancellations_and_evictions(architectur
 
 
 def test_a_sequence_sent_back_to_the_queue_finishes_the_same(architecture, monkeypatch):
-    monkeypatch.setattr("mlx_fill.server.engine.admission._HEADROOM_TOKENS", 1)
+    monkeypatch.setattr("mlx_fill.server.engine.step.admission._HEADROOM_TOKENS", 1)
     sampling = Sampling(1, seed=1, logit_bias=NO_EOS)
     conversations = [ask(words, max_tokens=150, sampling=sampling) for words in ("One.", "Two.")]
     expected = cold(architecture, conversations)

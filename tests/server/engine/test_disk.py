@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from mlx_fill.server.engine.job import Sampling
-from mlx_fill.server.prompt.conversation import Message
+from mlx_fill.server.values.conversation import Message
+from mlx_fill.server.values.generation import Sampling
 from tests.support.serving import backend_for, generate
 from tests.support.talk import ask
 from tests.support.tiny import tiny, tiny_card

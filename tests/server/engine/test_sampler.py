@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_fill.server.engine.job import Sampling
-from mlx_fill.server.engine.sampler import Sampler
+from mlx_fill.server.engine.step.sampler import Sampler
+from mlx_fill.server.values.generation import Sampling
 
 PROBABILITIES = [0.5, 0.3, 0.15, 0.05]
 LOGITS = mx.log(mx.array(PROBABILITIES))

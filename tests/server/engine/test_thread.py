@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from mlx_fill.parsers import Parser
-from mlx_fill.server.engine.model import Model
-from mlx_fill.server.engine.sampler import Sampler
-from mlx_fill.server.engine.sequence import Sequence
+from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.engine.step.sampler import Sampler
+from mlx_fill.server.engine.step.sequence import Sequence
 from tests.support.serving import Generation, generate, scripted_backend
 from tests.support.talk import ask
 

@@ -3,7 +3,7 @@ from tokenizers import processors
 
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.prompt.builder import PromptBuilder
-from mlx_fill.server.prompt.conversation import Message, RequestError
+from mlx_fill.server.values.conversation import Message, RequestError
 from tests.support.cards import CHATML, make_card, markers_in, own_template, shared_templates, shared_text
 from tests.support.talk import ask, tool
 from tests.support.tiny import tiny_card, tiny_tokenizer

@@ -11,13 +11,13 @@ import pytest
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
-from mlx_fill.parsers.spelling import spell_calls
+from mlx_fill.parsers.detect.spelling import spell_calls
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.prompt.card import ModelCard
-from mlx_fill.server.prompt.conversation import Message, ToolChoice
-from mlx_fill.server.prompt.hub import locate
-from mlx_fill.server.prompt.template import ChatTemplate
-from mlx_fill.server.prompt.template_file import read_template
+from mlx_fill.server.models.card import ModelCard
+from mlx_fill.server.models.hub import locate
+from mlx_fill.server.models.template_file import read_template
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
+from mlx_fill.server.values.conversation import Message, ToolChoice
 from tests.parsers.support import FORMATS, calls_of, read
 from tests.support.cards import CHATML, SMALL_MODEL, make_card, markers_in, shared_text
 from tests.support.serving import generate, scripted_backend

@@ -5,8 +5,8 @@ import pytest
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.parsers.tools import Tool, ToolCall
-from mlx_fill.server.prompt.conversation import Message, RequestError
-from mlx_fill.server.prompt.template import ChatTemplate
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
+from mlx_fill.server.values.conversation import Message, RequestError
 from tests.support.cards import CHATML, own_template, shared_templates, shared_text
 from tests.support.talk import tool
 

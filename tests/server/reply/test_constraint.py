@@ -5,8 +5,8 @@ import pytest
 
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.conversation import AnswerSchema, Message, RequestError, ToolChoice
 from mlx_fill.server.reply.matcher import Lexicon, MatcherError
+from mlx_fill.server.values.conversation import AnswerSchema, Message, RequestError, ToolChoice
 from tests.parsers.grammar.support import closed, rig
 from tests.parsers.support import FORMATS, calls_of, written
 

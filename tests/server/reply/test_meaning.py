@@ -11,7 +11,7 @@ import pytest
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.message import collect
 from mlx_fill.parsers.tools import ToolCall
-from mlx_fill.server.prompt.conversation import ToolChoice
+from mlx_fill.server.values.conversation import ToolChoice
 from tests.parsers.support import FORMATS, calls_of
 from tests.support.cards import SHARED, format_card, make_card, markers_in, shared_text
 from tests.support.serving import generate, scripted_backend

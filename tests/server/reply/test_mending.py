@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt.conversation import AnswerSchema, ToolChoice
+from mlx_fill.server.values.conversation import AnswerSchema, ToolChoice
 from tests.parsers.grammar.support import closed, rig
 from tests.parsers.support import FORMATS, calls_of, written
 
@@ -26,7 +26,14 @@ def insist(run, text):
         token = wishes[0] if wishes else run.vocabulary.control[END]
         if not run.constraint.allows(token):
             allowed = np.flatnonzero(run.constraint.overrule(token)).tolist()
-            token = min(allowed, key=lambda token: (pieces[token].strip() in b",", pieces[token].isalnum()))
+            token = min(
+                allowed,
+                key=lambda token: (
+                    pieces[token].isspace(),
+                    pieces[token].replace(b"_", b"a").isalnum(),
+                    pieces[token] == b",",
+                ),
+            )
             token = run.vocabulary.control[END] if run.vocabulary.control[END] in allowed else token
             # Once it has been turned, it takes up its text again where that next fits.
             wishes = wishes[1:] if len(allowed) == 1 else []

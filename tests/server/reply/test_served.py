@@ -9,8 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.engine.job import Limits, Sampling
-from mlx_fill.server.prompt.conversation import (
+from mlx_fill.server.values.conversation import (
     AnswerGrammar,
     AnswerSchema,
     Conversation,
@@ -18,6 +17,7 @@ from mlx_fill.server.prompt.conversation import (
     RequestError,
     ToolChoice,
 )
+from mlx_fill.server.values.generation import Limits, Sampling
 from tests.parsers.grammar.support import SCHEMAS, assert_valid, closed, control_tokens
 from tests.parsers.support import FORMATS, calls_of
 from tests.support.cards import make_card, own_template

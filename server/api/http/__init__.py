@@ -1,0 +1,1 @@
+"""What every route shares on the wire: guards, bodies, limits and errors."""

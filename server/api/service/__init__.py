@@ -1,0 +1,1 @@
+"""The path of a POST, from its body to the last event of its reply."""

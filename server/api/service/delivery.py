@@ -1,0 +1,131 @@
+"""Runs one exchange and sends its reply, streamed or whole."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mlx_fill.configs.http import HttpSettings
+from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.limits import LIMITS
+from mlx_fill.server.api.http.wire import Json, json_response, server_sent
+from mlx_fill.server.api.monitor.monitor import Record
+from mlx_fill.server.api.service.generation import Generation
+from mlx_fill.server.api.shared.dialect import Exchange
+
+log = logging.getLogger(__name__)
+
+FAREWELL_SECONDS = 2  # After the drain, for the last error events to go out.
+
+
+class Reply(Response):
+    """Calls `release` once the response is over, however it ends."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        generation: Generation,
+        record: Record,
+        settings: HttpSettings,
+        release: Callable[[], None],
+        start_sequel: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        super().__init__()
+        self._writer = exchange.writer
+        self._streams = exchange.stream
+        self._ends_with_done = exchange.ends_with_done
+        self._unfinished = set(range(exchange.conversation.choices))
+        self._generation = generation
+        self._record = record
+        self._settings = settings
+        self._release = release
+        self._start_sequel = start_sequel
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await (self._send_stream if self._streams else self._send_whole)(scope, receive, send)
+        finally:
+            self._release()
+
+    async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = EventSourceResponse(
+            self._events(),
+            ping=0,
+            send_timeout=LIMITS.unread_seconds,
+            shutdown_grace_period=self._settings.drain_seconds + FAREWELL_SECONDS,
+        )
+        try:
+            await response(scope, receive, send)
+        except SendTimeoutError:
+            self._record.outcome = "slow_client"
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        named = self._writer.named
+        try:
+            async for frames in self._frames():
+                yield server_sent(frames, named)
+        except ApiError as error:
+            yield server_sent(self._writer.fail(error), named)
+        if self._ends_with_done:
+            yield b"data: [DONE]\n\n"
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def abort_on_disconnect() -> None:
+            await receive()  # The body has been read, so only a disconnect is left to come.
+            self._generation.abort(ApiError(400, "The client disconnected.", code="disconnected"))
+
+        watcher = asyncio.create_task(abort_on_disconnect())
+        try:
+            async for _ in self._frames():
+                pass
+            response = json_response(self._writer.whole())
+        except ApiError as error:
+            response = error.response(scope["path"])
+        finally:
+            watcher.cancel()
+        await response(scope, receive, send)
+
+    async def _frames(self) -> AsyncIterator[list[Json]]:
+        """The reply's events, in one batch for all that is ready. Raises `ApiError`."""
+        try:
+            yield list(self._writer.open())
+            while self._unfinished:
+                yield await self._next_frames()
+            if self._start_sequel:
+                await self._start_sequel()
+                self._unfinished.add(0)
+            while self._unfinished:
+                yield await self._next_frames()
+            self._record.outcome = "ok"
+            if frames := list(self._writer.close()):
+                yield frames
+        except ApiError as error:
+            self._record.outcome = error.code or "error"
+            self._generation.cancel()
+            raise
+        except Exception as error:
+            # Once a stream is open, nothing further out can tell the client.
+            log.exception("Writing the reply %s failed", self._writer.id)
+            self._record.outcome = "error"
+            raise ApiError(500, "The server failed to write the reply.") from error
+
+    async def _next_frames(self) -> list[Json]:
+        frames: list[Json] = []
+        deadline = time.monotonic() + self._settings.heartbeat_seconds
+        while self._unfinished and not frames:
+            if (patience := deadline - time.monotonic()) <= 0:
+                return list(self._writer.idle())
+            for update in await self._generation.take(patience):
+                if update.choice not in self._unfinished:
+                    continue
+                if update.error is not None:
+                    raise ApiError(500, update.error)
+                self._record.note(update)
+                if update.finish:
+                    self._unfinished.remove(update.choice)
+                frames += self._writer.write(update)
+        return frames

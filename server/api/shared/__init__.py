@@ -1,0 +1,1 @@
+"""What the dialects share: request fields, and the shapes of replies."""

@@ -1,0 +1,42 @@
+"""What a dialect gives the server for one request: the conversation, and a writer of the reply."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.values.conversation import Conversation
+from mlx_fill.server.values.generation import Started, Update
+
+
+class Writer(Protocol):
+    """Turns updates into stream events. A whole reply is what the same calls leave behind."""
+
+    id: str
+    named: bool  # Events carry their type as an SSE name.
+
+    def open(self) -> Iterable[Json]: ...
+
+    def write(self, update: Update) -> Iterable[Json]: ...
+
+    def idle(self) -> Iterable[Json]:
+        """A real event that adds nothing: some clients' idle timers ignore SSE comments."""
+
+    def close(self) -> Iterable[Json]: ...
+
+    def fail(self, error: ApiError) -> Iterable[Json]: ...
+
+    def whole(self) -> Json:
+        """Only after `close`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    conversation: Conversation
+    writer: Writer
+    stream: bool
+    ends_with_done: bool = True  # A stream's last line is `data: [DONE]`.
+    on_start: Callable[[Started], None] = lambda _: None  # Called before the writer opens.
+    # Gives a second conversation, off the event loop, once the first has its reply. The writer gets both.
+    sequel: Callable[[], Conversation] | None = None

@@ -1,1 +1,0 @@
-"""One module for each command: `add_arguments` and `run`. Heavy imports wait until `run`."""

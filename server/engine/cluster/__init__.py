@@ -1,0 +1,1 @@
+"""One model over several machines: launching ranks, leading them and following."""

@@ -1,0 +1,1 @@
+"""Drafters: guesses that a model makes."""

@@ -1,0 +1,120 @@
+"""Loads weights for the device at hand, and finds how much memory is left for caches."""
+
+import hashlib
+import time
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import psutil
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_config, load_model, sharded_load
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.settings import EngineSettings
+from mlx_fill.server.engine.model.model import Model, Run
+
+GB = 10**9
+_CACHE_SHARE = 0.6  # Of the memory that the weights leave; a pass's activations need the rest.
+_FREED_BUFFER_BYTES = GB // 2
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def on_cpu() -> bool:
+    return mx.default_device() == mx.Device(mx.cpu)
+
+
+def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) -> nn.Module:
+    """With `sharded`, only this rank's part of the weights."""
+    try:
+        if sharded:
+            module, config = _load_shard(folder, trust_remote_code)
+        else:
+            module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
+        cause = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "--trust-remote-code")
+        raise UserError(f"Cannot {'shard' if sharded else 'load'} the model in {folder}: {cause}") from error
+    # MLX's CPU back end has a BLAS only for float32, which is many times faster there than half precision.
+    wide_bytes = sum(4 * array.size for _, array in tree_flatten(module.parameters()))
+    if (
+        on_cpu()
+        and "quantization" not in config
+        and wide_bytes < 0.7 * _device_bytes() - mx.get_active_memory()
+    ):
+        module.set_dtype(mx.float32)
+    for _, array in tree_flatten(module.parameters()):  # One at a time, so that no two copies of all exist.
+        mx.eval(array)
+    mx.clear_cache()
+    return module
+
+
+def _load_shard(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """mlx-lm would cut through a head to split a layer evenly, so such a model must be a pipeline."""
+    group, config = mx.distributed.init(), load_config(folder)
+    uneven = [
+        f"{name} is {count}"
+        for name, count in (config | config.get("text_config", {})).items()
+        if name.endswith("_heads")
+        and isinstance(count, int)
+        and count % group.size()
+        and group.size() % count
+    ]
+    # Without a tokenizer config, `sharded_load` would run the tokenizer's code unasked.
+    trust = {"trust_remote_code": trust_remote_code}
+    try:
+        module, _, config = sharded_load(
+            str(folder), group if uneven else None, return_config=True, tokenizer_config=trust, **trust
+        )
+    except ValueError as error:
+        if not uneven:
+            raise
+        raise ValueError(
+            f"{uneven[0]}, which {group.size()} machines cannot split evenly. {error}"
+        ) from error
+    return module, config
+
+
+def claim_memory(settings: EngineSettings) -> int:
+    """Set MLX's limits, once the weights are loaded, and return the budget for caches in bytes."""
+    mx.set_cache_limit(_FREED_BUFFER_BYTES)
+    weights = mx.get_active_memory()
+    budget = int(
+        settings.memory_gb * GB if settings.memory_gb else _CACHE_SHARE * max(_device_bytes() - weights, 0)
+    )
+    if mx.metal.is_available() and not on_cpu():
+        wired = weights + budget if settings.wired_gb is None else int(settings.wired_gb * GB)
+        mx.set_wired_limit(min(wired, _device_bytes()))
+    return budget
+
+
+def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
+    """Seconds for one pass of each width."""
+    cache, seconds = model.new_cache(), {}
+    # The first pass allocates the cache, and on a GPU the first of each width also builds its kernels.
+    for width in (1, *widths) if on_cpu() else (1, *widths, *widths):
+        started = time.perf_counter()
+        mx.eval(model.forward([Run(cache, mx.arange(5, 5 + width), width)]))
+        seconds[width] = time.perf_counter() - started
+    cache.forget_pass()
+    return [seconds[width] for width in widths]
+
+
+def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> str:
+    """Differs whenever stored caches would: with the weights, the config, the tokenizer or a data type."""
+    dtypes = sorted({str(array.dtype) for _, array in tree_flatten(module.parameters())})
+    digest = hashlib.sha256(f"{dtypes} {kv_bits}".encode())
+    for path in sorted(path for path in folder.iterdir() if path.is_file()):
+        # Hashing gigabytes would slow every start; a file that was rewritten has a new time.
+        digest.update(
+            f"{path.name} {path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}".encode()
+        )
+    return digest.hexdigest()[:24]
+
+
+def _device_bytes() -> int:
+    if not on_cpu():
+        info = mx.device_info()  # Metal recommends a share of the memory; CUDA reports only the total.
+        return int(info.get("max_recommended_working_set_size") or info["total_memory"])
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 1 << 62)

@@ -1,0 +1,1 @@
+"""Who runs, and one step of all who do."""

@@ -1,0 +1,1 @@
+"""Every reach into mlx-lm's insides. Its models stay its own stock classes."""

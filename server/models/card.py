@@ -1,0 +1,128 @@
+"""Everything about a model but its weights: its tokenizer, template and defaults."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_json
+from mlx_fill.configs.format import Format, known_formats, load_format
+from mlx_fill.configs.settings import ModelSettings
+from mlx_fill.fill.probes import ANSWER
+from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.parsers.detect import Detection, detect_format
+from mlx_fill.parsers.detect.spans import between
+from mlx_fill.parsers.detect.spelling import format_of_tokens
+from mlx_fill.server.models.template_file import read_template, shipped_template
+from mlx_fill.server.models.tokenizer import read_vocabulary
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
+from mlx_fill.server.prompt.template.plain_tools import EXAMPLE
+from mlx_fill.server.values.generation import Sampling
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
+_UNSTATED_CONTEXT = 32_768
+_THOUGHT = "Pondering"
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    tokenizer: Any
+    template: ChatTemplate
+    config: dict[str, Any]
+    generation: dict[str, Any] | None
+    format_name: str | None = None
+    fallback: str = field(default="", init=False)  # How calls are written, and why, if not by the template.
+
+    def __post_init__(self) -> None:
+        """A model whose template writes no calls may still have a format's markers in its vocabulary."""
+        template = self.template
+        if template.quirks.writes_calls:
+            return
+        failure = template.call_failure()
+        why = (
+            f"raises on a tool call ({failure})" if failure else "does not write tool calls and their results"
+        )
+        how = "in Hermes form, which the model may not know"
+        if own := self._own_format():
+            writing = template.writing(own.calls[0])
+            if writing.quirks.writes_calls:
+                object.__setattr__(self, "template", writing)
+                how = f"in the format {own.name}, whose markers are in the model's vocabulary"
+        object.__setattr__(self, "fallback", f"The chat template {why}, so they are written {how}.")
+
+    def _own_format(self) -> Format | None:
+        formats = [load_format(self.format_name)] if self.format_name else known_formats()
+        own = format_of_tokens(self.tokenizer.get_added_vocab(), formats)
+        return own if own and own.name != "hermes" else None
+
+    @classmethod
+    def read(cls, name: str, folder: Path, settings: ModelSettings) -> "ModelCard":
+        config, generation = read_json(folder / "config.json"), None
+        if (folder / "generation_config.json").is_file():
+            generation = read_json(folder / "generation_config.json")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            hint = " (it may need --trust-remote-code)" if "trust_remote_code" in str(error) else ""
+            raise UserError(
+                f"Cannot load the tokenizer of {name}{hint}: {str(error).strip().splitlines()[0]}"
+            ) from error
+        given = settings.chat_template
+        source = read_template(given) if given else shipped_template(tokenizer, folder)
+        if not source:
+            raise UserError(f"{name} has no chat template: give one with --chat-template FILE.")
+        special = {
+            key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)
+        }
+        return cls(name, tokenizer, ChatTemplate(source, special), config, generation, settings.format)
+
+    @cached_property
+    def detection(self) -> Detection:
+        oracle = self.template.oracle(self.template.thinking.on)
+        if not self.format_name:
+            return detect_format(oracle, known_formats())
+        # A chosen format still learns the template's own spellings and end of turn, where it can.
+        chosen = load_format(self.format_name)
+        fitted = detect_format(oracle, [chosen])
+        return fitted if fitted.reads_calls and not fitted.derived else Detection.given(chosen)
+
+    @property
+    def context_tokens(self) -> int:
+        config = self.config | self.config.get("text_config", {})
+        return next((int(config[key]) for key in _CONTEXT_KEYS if config.get(key)), _UNSTATED_CONTEXT)
+
+    def vocabulary(self, width: int = 0) -> Vocabulary:
+        eos: list[int] = []
+        for config in (self.config, self.config.get("text_config", {}), self.generation or {}):
+            ids = config.get("eos_token_id")
+            eos += [ids] if isinstance(ids, int) else ids or []
+        oracle = self.template.oracle(self.template.thinking.on)
+        # A template may put its markers together from parts, so that only its output shows them.
+        markup = self.template.source + oracle.prompt + (oracle.reply([EXAMPLE], reasoning=_THOUGHT) or "")
+        vocabulary = read_vocabulary(self.tokenizer, markup, eos, width)
+        reply = oracle.reply(content=ANSWER, reasoning=_THOUGHT) or ""
+        # In a turn of several messages, the token that closes each of them does not end the turn.
+        within = set(vocabulary.encode(between(reply, _THOUGHT, ANSWER)))
+        vocabulary.eos = vocabulary.eos - within or vocabulary.eos
+        # Configs often list only the base model's EOS, which a chat turn never reaches.
+        closing = [token for token in vocabulary.encode(reply.partition(ANSWER)[2]) if token not in within]
+        if vocabulary.eos.isdisjoint(closing):
+            vocabulary.eos |= set([token for token in closing if token in vocabulary.control_ids][-1:])
+        return vocabulary
+
+    def sampling(self, asked: Sampling) -> dict[str, Any]:
+        """Values for the fields that a request left to the model."""
+        generation = self.generation or {}
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        defaults = {"temperature": 1.0} | {
+            name: generation[name] for name in names if generation.get(name) is not None
+        }
+        # As in transformers, a generation config samples only if it says so; a request can say so too.
+        greedy = self.generation is not None and not generation.get("do_sample", "temperature" in generation)
+        if greedy and all(getattr(asked, name) is None for name in ("top_p", "top_k", "min_p", "seed")):
+            defaults["temperature"] = 0.0
+        return {name: value for name, value in defaults.items() if getattr(asked, name) is None}

@@ -1,0 +1,1 @@
+"""A chat template: rendering it, probing it, and reshaping messages for it."""
