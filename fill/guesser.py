@@ -122,4 +122,4 @@ def _weigh(offers: list[Offer]) -> None:
 
 
 def _expected_tokens(guess: Guess) -> float:
-    return sum(accumulate(guess.chances, mul))
+    return float(sum(accumulate(guess.chances, mul)))

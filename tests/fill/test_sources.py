@@ -28,9 +28,9 @@ TEXTS = [
     "\n".join(
         f"- [ ] pending: check the café's 🌊 item_{number}, then mark it pending" for number in range(6)
     ),
-    *((TESTS.parent / name).read_text() for name in ("fill/lru.py", "docs/architecture.md")),
+    *((TESTS.parent / name).read_text() for name in ("LICENSE", "server/bench/transcript.toml")),
 ]
-MOST_CALLS = 20_000  # Of functions, in one step. The busiest step here makes under a tenth of this.
+MOST_CALLS = 20_000  # Of functions, in one step.
 
 
 @contextmanager
