@@ -32,7 +32,7 @@ def replay(model: str, runs: Sequence[Run], curves: Sequence[str]) -> str:
         player = _Player(card, curves, stack)
         turns = (turn for run in runs for turn in run.turns())
         progress = stack.enter_context(
-            tqdm(turns, "Replaying", sum(map(len, runs)), unit="turn", leave=False)
+            tqdm(turns, "Replaying", sum(map(len, runs)), unit="turn", leave=False, mininterval=1)
         )
         outcomes = [(turn.place, *player.play(turn)) for turn in progress]
     if not any(player.answers.values()):

@@ -28,7 +28,7 @@ TEXTS = [
     "\n".join(
         f"- [ ] pending: check the café's 🌊 item_{number}, then mark it pending" for number in range(6)
     ),
-    *((TESTS.parent / name).read_text() for name in ("LICENSE", "server/bench/transcript.toml")),
+    *((TESTS.parent / name).read_text() for name in ("LICENSE", "server/cli/timing/transcript.toml")),
 ]
 MOST_CALLS = 20_000  # Of functions, in one step.
 
