@@ -48,7 +48,7 @@ def assemble(weights: Weights, settings: EngineSettings) -> Parts:
         budget -= draft_bytes
     elif weights.draft is not None:
         raise UserError("--draft-model is of no use: this architecture cannot undo wrong guesses.")
-    if (capacity_tokens := model.tokens_within(budget)) < 2:
+    if (capacity_tokens := model.footprint.tokens_within(budget)) < 2:
         raise UserError("No memory is left for a prompt: use a smaller model, or set --memory-gb.")
     if folder := settings.cache_dir:
         disk = DiskCache(folder.expanduser(), weights.key, int(settings.cache_dir_gb * loading.GB), model)

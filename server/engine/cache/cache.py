@@ -1,31 +1,41 @@
 """One sequence's cache, across all layers: undo, checkpoints and forks."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import mlx.core as mx
-from mlx.utils import tree_map
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, QuantizedKVCache, RotatingKVCache
 
-from mlx_fill.server.engine.stock.layers import RecurrentCache, WindowCache, arrays, earlier
+from mlx_fill.server.engine.stock import states
+from mlx_fill.server.engine.stock.states import Layer, Nesting
 from mlx_fill.server.values.generation import Mark
 
-_KEPT = {Mark.SECTION: 2}  # Checkpoints kept for one reason; the latest only, unless listed.
+# These still mean something to a fork that starts after them.
 _INHERITED = (Mark.OPENING, Mark.QUESTION, Mark.FORK)
+_PROMPT_ENDS = (Mark.QUESTION, Mark.TURN)
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     position: int
     mark: Mark
-    states: tuple[Any, ...]  # One for each layer that cannot be trimmed.
+    layers: tuple[Layer, ...]  # Those that cannot be trimmed.
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(state.nbytes for state in self.states)
+        return sum(layer.nbytes for layer in self.layers)
+
+
+class DraftState(Protocol):
+    """What a drafter keeps for one sequence. It may lag behind the model, and holds no unverified token."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def up_to(self, position: int) -> Self:
+        """An independent copy that holds nothing after `position`."""
 
 
 class Cache:
@@ -33,58 +43,76 @@ class Cache:
     they go back only within the last pass, or to a checkpoint.
     """
 
-    def __init__(self, stock: Sequence[Any], kv_bits: int | None = None) -> None:
-        self._nesting = [len(layer.caches) if isinstance(layer, CacheList) else 0 for layer in stock]
-        self.leaves = [_adapt(leaf, kv_bits) for leaf in _flatten(stock)]
-        self._stateful = [at for at, leaf in enumerate(self.leaves) if not trims(leaf)]
+    def __init__(self, layers: list[Layer], nesting: Nesting) -> None:
+        self.layers = layers
+        self._nesting = nesting
+        self._stateful = [at for at, layer in enumerate(layers) if not states.trims(layer)]
         self.length = 0
         self.checkpoints: list[Checkpoint] = []
+        self.draft: DraftState | None = None
+        self._resumed_at: Mark | None = None  # Why the checkpoint that this was forked from was kept.
 
     @property
     def stateful(self) -> bool:
         return bool(self._stateful)
 
-    def begin_pass(self) -> list[Any]:
-        """The caches as the model takes them. The pass before can no longer be undone."""
-        _forget(*self.leaves)
-        leaves = iter(self.leaves)
-        return [CacheList(*(next(leaves) for _ in range(n))) if n else next(leaves) for n in self._nesting]
-
-    def arrays(self) -> list[mx.array]:
-        return [array for leaf in self.leaves for array in arrays(leaf)]
-
     @property
     def nbytes(self) -> int:
         """Without checkpoints, which forks share."""
-        return sum(leaf.nbytes for leaf in self.leaves)
+        return sum(layer.nbytes for layer in self.layers) + (self.draft.nbytes if self.draft else 0)
+
+    def arrays(self) -> list[mx.array]:
+        return [array for layer in self.layers for array in states.arrays(layer)]
+
+    def begin_pass(self, room_tokens: int) -> list[Any]:
+        """The caches as the model takes them. The pass before can no longer be undone."""
+        for layer in self.layers:
+            states.forget_pass(layer)
+            states.reserve(layer, room_tokens)
+        return states.nested(self.layers, self._nesting)
 
     def rewind(self, position: int) -> None:
         """Undo tokens of the last pass."""
         if back := self.length - position:
-            for at, leaf in enumerate(self.leaves):
-                if trims(leaf) or isinstance(leaf, WindowCache):
-                    leaf.trim(back)
-                else:
-                    self.leaves[at] = earlier(leaf, back)
-                    _forget(leaf)
+            self.layers = [states.rewound(layer, back) for layer in self.layers]
             self.length = position
 
     def forget_pass(self) -> None:
         """Free what was kept to undo the last pass."""
-        _forget(*self.leaves)
+        for layer in self.layers:
+            states.forget_pass(layer)
 
     def checkpoint(self, position: int, mark: Mark) -> None:
-        """Keep the state at a position within the last pass, or at its end."""
+        """Keep the state at a position within the last pass, or at its end, in place of an older one.
+
+        It takes no memory before `evaluate_checkpoints`, so it can be dropped first if there is no room.
+        """
         if not self._stateful or not position:
             return
-        states = tuple(earlier(self.leaves[at], self.length - position) for at in self._stateful)
-        mx.async_eval([arrays(state) for state in states])
-        stale = [old for old in self.checkpoints if old.mark is mark][::-1][_KEPT.get(mark, 1) - 1 :]
+        layers = tuple(states.earlier(self.layers[at], self.length - position) for at in self._stateful)
+        alike = [old for old in self.checkpoints if old.mark is mark]
+        # A reply may have two sections that history spells differently: its answer, and its calls.
+        stale = alike[:-1] if mark is Mark.SECTION else alike
         self.checkpoints = [old for old in self.checkpoints if old not in stale]
-        self.checkpoints.append(Checkpoint(position, mark, states))
+        self.checkpoints.append(Checkpoint(position, mark, layers))
 
-    def drop_checkpoints(self) -> None:
-        self.checkpoints = []
+    def evaluate_checkpoints(self) -> None:
+        """Until then, each one keeps the whole pass alive that it was cut from."""
+        mx.async_eval([states.arrays(layer) for point in self.checkpoints for layer in point.layers])
+
+    def needed_checkpoint(self) -> Checkpoint | None:
+        """The one from which the next turn is likeliest to start, going by where this one started."""
+        if self._resumed_at in (Mark.SECTION, Mark.RECENT):
+            choices = [(self._resumed_at,), _PROMPT_ENDS]
+        elif self._resumed_at in _PROMPT_ENDS:
+            choices = [_PROMPT_ENDS]
+        else:  # History has so far come back as it was written, and may until the user speaks again.
+            choices = [(Mark.QUESTION,), _PROMPT_ENDS]
+        latest_first = self.checkpoints[::-1]
+        return next((point for marks in choices for point in latest_first if point.mark in marks), None)
+
+    def drop_checkpoint(self, position: int) -> None:
+        self.checkpoints = [point for point in self.checkpoints if point.position != position]
 
     def reach(self, shared: int) -> int:
         """The furthest position, up to `shared`, from which a fork can start."""
@@ -94,53 +122,21 @@ class Cache:
 
     def fork(self, position: int) -> Self:
         """An independent cache at a position that `reach` gave."""
+        start = next((point for point in self.checkpoints if point.position == position), None)
         twin = copy.copy(self)
-        twin.length = position
+        twin.length, twin._resumed_at = position, start.mark if start else None
+        twin.draft = self.draft.up_to(position) if self.draft else None
         twin.checkpoints = [
-            p
-            for p in self.checkpoints
-            if p.position == position or (p.position < position and p.mark in _INHERITED)
+            point
+            for point in self.checkpoints
+            if point.position == position or (point.position < position and point.mark in _INHERITED)
         ]
-        twin.leaves = [_cut(leaf, position) if trims(leaf) else leaf for leaf in self.leaves]
-        point = next((point for point in self.checkpoints if point.position == position), None)
+        twin.layers = [states.cut(layer, position) if states.trims(layer) else layer for layer in self.layers]
         for number, at in enumerate(self._stateful):
-            twin.leaves[at] = earlier(point.states[number] if point else self.leaves[at], 0)
+            twin.layers[at] = states.earlier(start.layers[number] if start else self.layers[at], 0)
         return twin
-
-
-def trims(leaf: Any) -> bool:
-    return type(leaf) in (KVCache, QuantizedKVCache)
 
 
 def checkpoint_bytes(caches: Iterable[Cache]) -> int:
     """Each counts once, however many forks share it."""
     return sum(point.nbytes for point in {point for cache in caches for point in cache.checkpoints})
-
-
-def _forget(*leaves: Any) -> None:
-    for leaf in leaves:
-        if isinstance(leaf, RecurrentCache):
-            leaf.forget()
-
-
-def _flatten(layers: Sequence[Any]) -> Iterator[Any]:
-    for layer in layers:
-        yield from layer.caches if isinstance(layer, CacheList) else [layer]
-
-
-def _adapt(leaf: Any, kv_bits: int | None) -> Any:
-    if type(leaf) is RotatingKVCache and not leaf.keep:
-        return WindowCache(leaf.max_size)
-    if type(leaf) is ArraysCache:
-        return RecurrentCache(len(leaf.cache))
-    if type(leaf) is KVCache and kv_bits:
-        return QuantizedKVCache(bits=kv_bits)
-    return leaf
-
-
-def _cut(leaf: Any, position: int) -> Any:
-    twin = copy.copy(leaf)
-    if leaf.keys is not None:
-        twin.keys, twin.values = tree_map(lambda x: x[..., :position, :], (leaf.keys, leaf.values))
-        twin.offset = position
-    return twin

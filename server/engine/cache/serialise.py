@@ -9,7 +9,8 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_map
 
-from mlx_fill.server.engine.cache.cache import Cache, Checkpoint, trims
+from mlx_fill.server.engine.cache.cache import Cache, Checkpoint
+from mlx_fill.server.engine.stock.states import trims
 from mlx_fill.server.values.generation import Mark
 
 
@@ -26,9 +27,9 @@ def pack(cache: Cache) -> dict[str, np.ndarray]:
 
     layout = {
         "length": cache.length,
-        "leaves": [tree_map(store, leaf.state) for leaf in cache.leaves],
+        "leaves": [tree_map(store, leaf.state) for leaf in cache.layers],
         "checkpoints": [
-            [point.position, point.mark.value, [tree_map(store, state.state) for state in point.states]]
+            [point.position, point.mark.value, [tree_map(store, state.state) for state in point.layers]]
             for point in cache.checkpoints
         ],
     }
@@ -51,10 +52,10 @@ def unpack(arrays: Mapping[str, np.ndarray], empty: Cache) -> Cache:
         return leaves
 
     layout = json.loads(arrays["layout"].tobytes())
-    stateful = [leaf for leaf in empty.leaves if not trims(leaf)]
+    stateful = [leaf for leaf in empty.layers if not trims(leaf)]
     empty.checkpoints = [
         Checkpoint(position, Mark(mark), tuple(filled(stateful, states)))
         for position, mark, states in layout["checkpoints"]
     ]
-    empty.leaves, empty.length = filled(empty.leaves, layout["leaves"]), layout["length"]
+    empty.layers, empty.length = filled(empty.layers, layout["leaves"]), layout["length"]
     return empty

@@ -22,10 +22,10 @@ from typing import Any, Self, cast
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_fill.server.engine.cache.cache import Cache
-from mlx_fill.server.engine.model.model import Model, Run
+from mlx_fill.server.engine.model.model import Model, Output, Segment
+from mlx_fill.server.engine.stock.states import Layer, Nesting, new_layers
 from mlx_fill.server.values.generation import Mark
 
 logger = logging.getLogger(__name__)
@@ -43,10 +43,13 @@ class ShardedModel(Model):
         pipelined = any(getattr(part, "pipeline_size", 1) > 1 for part in module.modules())
         super().__init__(module, kv_bits, may_pack=not pipelined)
 
-    def _pass(self, runs: Sequence[Run]) -> list[mx.array]:
-        logits = super()._pass([replace(run, rows=max(run.rows, 1)) for run in runs])
-        mx.eval(logits, [run.cache.arrays() for run in runs])
-        return [rows[: run.rows] for rows, run in zip(logits, runs, strict=True)]
+    def _pass(self, segments: Sequence[Segment]) -> list[Output]:
+        outputs = super()._pass([replace(segment, logits=max(segment.logits, 1)) for segment in segments])
+        mx.eval([output.logits for output in outputs], [segment.cache.arrays() for segment in segments])
+        return [
+            replace(output, logits=output.logits[: segment.logits])
+            for output, segment in zip(outputs, segments, strict=True)
+        ]
 
 
 class Leader:
@@ -95,8 +98,8 @@ class Leader:
 
 
 class _LeadingCache(Cache):
-    def __init__(self, stock: Sequence[Any], kv_bits: int | None, leader: Leader) -> None:
-        super().__init__(stock, kv_bits)
+    def __init__(self, layers: list[Layer], nesting: Nesting, leader: Leader) -> None:
+        super().__init__(layers, nesting)
         self._leader = leader
         self.number = leader.number(self)
         leader.note("new", self.number)
@@ -113,9 +116,13 @@ class _LeadingCache(Cache):
         self._leader.note("checkpoint", self.number, position, mark.value)
         super().checkpoint(position, mark)
 
-    def drop_checkpoints(self) -> None:
-        self._leader.note("drop_checkpoints", self.number)
-        super().drop_checkpoints()
+    def evaluate_checkpoints(self) -> None:
+        self._leader.note("evaluate_checkpoints", self.number)
+        super().evaluate_checkpoints()
+
+    def drop_checkpoint(self, position: int) -> None:
+        self._leader.note("drop_checkpoint", self.number, position)
+        super().drop_checkpoint(position)
 
     def fork(self, position: int) -> Self:
         twin = super().fork(position)
@@ -134,13 +141,16 @@ class _LeadingModel(ShardedModel):
     def new_cache(self) -> Cache:
         if self._leader is None:
             return super().new_cache()
-        return _LeadingCache(make_prompt_cache(self._module), self._kv_bits, self._leader)
+        return _LeadingCache(*new_layers(self._module, self._kv_bits), self._leader)
 
-    def forward(self, runs: Sequence[Run]) -> list[mx.array]:
+    def forward(self, segments: Sequence[Segment]) -> list[Output]:
         if self._leader:
-            plan = [[cast(_LeadingCache, run.cache).number, run.tokens.tolist(), run.rows] for run in runs]
+            plan = [
+                [cast(_LeadingCache, part.cache).number, part.tokens.tolist(), part.logits, part.room_tokens]
+                for part in segments
+            ]
             self._leader.send("forward", plan)
-        return super().forward(runs)
+        return super().forward(segments)
 
 
 class Follower:
@@ -157,9 +167,9 @@ class Follower:
         while True:
             for operation in self._plans.get():
                 match operation:
-                    case ["forward", runs]:
+                    case ["forward", parts]:
                         model.forward(
-                            [Run(caches[number], mx.array(ids), rows) for number, ids, rows in runs]
+                            [Segment(caches[number], mx.array(ids), *rest) for number, ids, *rest in parts]
                         )
                     case ["new", number]:
                         caches[number] = model.new_cache()
@@ -169,7 +179,7 @@ class Follower:
                         caches[number].checkpoint(position, Mark(mark))
                     case ["free", number]:
                         del caches[number]
-                    case [("rewind" | "forget_pass" | "drop_checkpoints") as method, number, *arguments]:
+                    case [method, number, *arguments]:
                         getattr(caches[number], method)(*arguments)
 
     def _listen(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_fill.fill.guess import Guess
 from mlx_fill.fill.odds import Odds
 from mlx_fill.server.engine.cache.prefixes import Entry, PrefixCache, best_match, shared_length
-from mlx_fill.server.engine.model.model import Model, Run
+from mlx_fill.server.engine.model.model import Model, Segment
 from mlx_fill.server.engine.step.sequence import Sequence
 
 _MOST_TOKENS = 8
@@ -54,7 +54,7 @@ class Draft:
         cache = sequence.draft_cache
         while sequence.length - cache.length > _CHUNK:
             self._model.forward(
-                [Run(cache, mx.array(sequence.tokens(cache.length, cache.length + _CHUNK)), 0)]
+                [Segment(cache, mx.array(sequence.tokens(cache.length, cache.length + _CHUNK)), 0)]
             )
             mx.eval(cache.arrays())
         started, caught_up = time.perf_counter(), sequence.length - cache.length <= _MOST_TOKENS + 1
@@ -62,7 +62,7 @@ class Draft:
         for number in range(len(order.chances)):
             if number == 1 and cache.stateful:  # Such a cache cannot go back over several passes.
                 cache = cache.fork(cache.length)
-            [logits] = self._model.forward([Run(cache, token, 1)])
+            logits = self._model.forward([Segment(cache, token, 1)])[0].logits
             # Drawn with the target's own noise, a draft agrees with it far more often than a greedy one.
             token = sequence.sampler.sample(
                 logits[:, : sequence.sampler.width].astype(mx.float32), len(sequence.reply.written) + number

@@ -9,11 +9,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import psutil
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_config, load_model, sharded_load
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
-from mlx_fill.server.engine.model.model import Model, Run
+from mlx_fill.server.engine.model.model import Model, Segment
+from mlx_fill.server.engine.stock.library import load_config, load_model, sharded_load
 
 GB = 10**9
 _CACHE_SHARE = 0.6  # Of the memory that the weights leave; a pass's activations need the rest.
@@ -94,7 +94,7 @@ def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
     # The first pass allocates the cache, and on a GPU the first of each width also builds its kernels.
     for width in (1, *widths) if on_cpu() else (1, *widths, *widths):
         started = time.perf_counter()
-        mx.eval(model.forward([Run(cache, mx.arange(5, 5 + width), width)]))
+        mx.eval(model.forward([Segment(cache, mx.arange(5, 5 + width), width)])[0].logits)
         seconds[width] = time.perf_counter() - started
     cache.forget_pass()
     return [seconds[width] for width in widths]

@@ -1,4 +1,4 @@
-"""A loaded model behind one call: a pass over runs of tokens."""
+"""A loaded model behind one call: a pass over segments of tokens."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -7,11 +7,10 @@ from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.server.engine.cache.cache import Cache, trims
-from mlx_fill.server.engine.stock.layers import WindowCache
+from mlx_fill.server.engine.cache.cache import Cache
+from mlx_fill.server.engine.stock import states
 from mlx_fill.server.engine.stock.packing import Packer
 
 logger = logging.getLogger(__name__)
@@ -20,14 +19,31 @@ Ids = tuple[int, ...]
 
 _PROBE = (5, 6, 7, 8)
 _OTHER = (11, 12, 13)
-UNDO_TOKENS = 256  # The widest run that can be undone; recording a wider one would hold too much memory.
+UNDO_TOKENS = 256  # The widest segment that can be undone; recording a wider one would hold too much memory.
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Segment:
+    """One sequence's part of a pass."""
+
     cache: Cache
     tokens: mx.array
-    rows: int  # How many of the last tokens need logits.
+    logits: int  # How many of the last tokens need them.
+    room_tokens: int = 0  # The length that the cache is known to reach, so that it grows only once.
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What a pass gives for one segment. Nothing in it is evaluated yet."""
+
+    logits: mx.array
+    _hidden: mx.array | None  # Of the whole pass.
+    _place: slice
+
+    @property
+    def hidden(self) -> mx.array | None:
+        """Every token's state after the final norm, unless the architecture does not show it."""
+        return None if self._hidden is None else self._hidden[self._place]
 
 
 class Model:
@@ -43,8 +59,8 @@ class Model:
         except Exception as error:
             how = "with --kv-bits" if kv_bits else "as it was loaded"
             raise UserError(f"This model cannot run {how} ({type(error).__name__}: {error}).") from error
-        self.width: int = expected.shape[-1]
-        self._token_bytes, self._fixed_bytes = _footprint(probe)
+        self.width: int = expected.shape[-1]  # The number of logits.
+        self.footprint = states.footprint(probe.layers)
         if cause := self._fault(self._after_undo, expected):
             logger.warning("This architecture cannot undo guesses (%s), so it gets none.", cause)
         self.undoes = not cause
@@ -59,53 +75,47 @@ class Model:
             )
 
     def new_cache(self) -> Cache:
-        return Cache(make_prompt_cache(self._module), self._kv_bits)
+        return Cache(*states.new_layers(self._module, self._kv_bits))
 
-    def cache_bytes(self, tokens: int) -> int:
-        """An upper bound for a cache of this length, without checkpoints."""
-        return self._fixed_bytes + self._token_bytes * tokens
+    def forward(self, segments: Sequence[Segment]) -> list[Output]:
+        if self.packs or len(segments) == 1:
+            return self._pass(segments)
+        return [self._pass([segment])[0] for segment in segments]
 
-    def tokens_within(self, budget_bytes: int) -> int:
-        return max(0, budget_bytes - self._fixed_bytes) // max(1, self._token_bytes)
-
-    def forward(self, runs: Sequence[Run]) -> list[mx.array]:
-        """Each run's logits, not yet evaluated."""
-        if self.packs or len(runs) == 1:
-            return self._pass(runs)
-        return [self._pass([run])[0] for run in runs]
-
-    def _pass(self, runs: Sequence[Run]) -> list[mx.array]:
-        widths = [run.tokens.size for run in runs]
-        rows = [
-            end - back
-            for run, end in zip(runs, accumulate(widths), strict=True)
-            for back in range(run.rows, 0, -1)
+    def _pass(self, segments: Sequence[Segment]) -> list[Output]:
+        widths = [segment.tokens.size for segment in segments]
+        ends = list(accumulate(widths))
+        wanted = [
+            at for part, end in zip(segments, ends, strict=True) for at in range(end - part.logits, end)
         ]
-        logits = self._packer.forward(
-            mx.concatenate([run.tokens.astype(mx.int32) for run in runs]),
-            [run.cache.begin_pass() for run in runs],
+        logits, hidden = self._packer.forward(
+            mx.concatenate([segment.tokens.astype(mx.int32) for segment in segments]),
+            [segment.cache.begin_pass(segment.room_tokens) for segment in segments],
             widths,
             [width <= UNDO_TOKENS for width in widths],
-            None if len(rows) == sum(widths) else mx.array(rows or [0]),
+            None if len(wanted) == ends[-1] else mx.array(wanted or [0]),
         )
-        for run, width in zip(runs, widths, strict=True):
-            run.cache.length += width
-        ends = accumulate(run.rows for run in runs)
-        return [logits[end - run.rows : end] for run, end in zip(runs, ends, strict=True)]
+        outputs, first = [], 0
+        for segment, width, end in zip(segments, widths, ends, strict=True):
+            segment.cache.length += width
+            outputs.append(Output(logits[first : first + segment.logits], hidden, slice(end - width, end)))
+            first += segment.logits
+        return outputs
 
     def _plainly(self, ids: Ids, cache: Cache) -> mx.array:
-        return self._pass([Run(cache, mx.array(ids), 2)])[0]
+        return self._pass([Segment(cache, mx.array(ids), 2)])[0].logits
 
     def _after_undo(self, ids: Ids) -> mx.array:
         cache = self.new_cache()
-        self._pass([Run(cache, mx.array(ids[:2] + _OTHER), 0)])
+        self._pass([Segment(cache, mx.array(ids[:2] + _OTHER), 0)])
         cache.rewind(2)
         return self._plainly(ids[2:], cache)
 
     def _when_packed(self, ids: Ids) -> mx.array:
         other, cache = self.new_cache(), self.new_cache()
-        self._pass([Run(other, mx.array(_OTHER), 0), Run(cache, mx.array(ids[:2]), 0)])
-        return self._pass([Run(other, mx.array(_OTHER[:1]), 1), Run(cache, mx.array(ids[2:]), 2)])[1]
+        self._pass([Segment(other, mx.array(_OTHER), 0), Segment(cache, mx.array(ids[:2]), 0)])
+        last = [Segment(other, mx.array(_OTHER[:1]), 1), Segment(cache, mx.array(ids[2:]), 2)]
+        return self._pass(last)[1].logits
 
     def _fault(self, attempt: Callable[[Ids], mx.array], expected: mx.array) -> str:
         """Architectures are too many to trust, so each ability is tried against a plain pass."""
@@ -121,17 +131,3 @@ class Model:
             except Exception as failure:
                 return repr(failure)
         return "the logits differ"
-
-
-def _footprint(cache: Cache) -> tuple[int, int]:
-    """(bytes for each token, bytes whatever the length), from a cache that holds a few tokens."""
-    per_token = fixed = 0
-    for leaf in cache.leaves:
-        if trims(leaf):
-            per_token += leaf.nbytes // leaf.step
-            fixed += leaf.nbytes
-        elif isinstance(leaf, WindowCache):
-            fixed += leaf.nbytes // leaf.keys.shape[2] * (leaf.max_size + 2 * leaf.step)
-        else:
-            fixed += leaf.nbytes
-    return per_token, fixed

@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.cache import KVCache
 
 from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.server.engine.stock.states import KVCache
 
 # From all the text so far to (the reply that it is in, the part of that reply already written).
 Script = Callable[[bytes], tuple[str, bytes]]

@@ -50,7 +50,8 @@ class Admission:
         """Evict, then drop checkpoints, and last send the youngest sequence back to the queue."""
         if self._reserved() > self._budget_bytes:
             for sequence in self.running:
-                sequence.cache.drop_checkpoints()
+                for point in sequence.cache.checkpoints:
+                    sequence.cache.drop_checkpoint(point.position)
         while len(self.running) > 1 and self._reserved() > self._budget_bytes:
             sequence = self.running.pop()
             sequence.draw = None  # It is drawn again, the same, after its tokens are fed anew.
@@ -91,7 +92,7 @@ class Admission:
         return True
 
     def _needs(self, sequence: Sequence) -> int:
-        return self._model.cache_bytes(sequence.length + min(sequence.reply.room, _HEADROOM_TOKENS))
+        return self._model.footprint.bytes_for(sequence.length + min(sequence.reply.room, _HEADROOM_TOKENS))
 
     def _reserved(self) -> int:
         checkpoints = checkpoint_bytes(sequence.cache for sequence in self.running)

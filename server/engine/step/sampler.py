@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.sample_utils import apply_min_p, apply_top_p
 from numpy.typing import NDArray
 
+from mlx_fill.server.engine.stock.library import apply_min_p, apply_top_p
 from mlx_fill.server.values.generation import Sampling
 
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.

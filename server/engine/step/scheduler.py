@@ -54,7 +54,7 @@ class Scheduler:
     def _pass(self, widths: Widths, guesses: dict[Sequence, Guess]) -> None:
         started = time.perf_counter()
         runs = {sequence: sequence.run(width, guesses[sequence]) for sequence, width in widths.items()}
-        logits = self._model.forward(list(runs.values()))
+        logits = [output.logits for output in self._model.forward(list(runs.values()))]
         if ahead := [sequence for sequence in runs if sequence.draw]:
             mx.async_eval([rows for rows in logits if rows.size])  # It runs while the last tokens are read.
 
@@ -62,7 +62,7 @@ class Scheduler:
         for (sequence, run), rows in zip(runs.items(), logits, strict=True):
             with sequence.contained():
                 sequence.keep_marks()
-                if not run.rows:
+                if not run.logits:
                     wanted += sequence.cache.arrays()
                 elif sequence not in ahead or sequence.catch_up():
                     wanted += sequence.sample(rows, guesses[sequence])

@@ -15,7 +15,7 @@ from mlx_fill.fill.guesser import MAX_WIDTH
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Section
 from mlx_fill.server.engine.cache.cache import Cache
-from mlx_fill.server.engine.model.model import UNDO_TOKENS, Model, Run
+from mlx_fill.server.engine.model.model import UNDO_TOKENS, Model, Segment
 from mlx_fill.server.engine.step.sampler import Sampler
 from mlx_fill.server.reply.reply import Job, Reply
 from mlx_fill.server.values.generation import Logprob, Mark, Token, Update
@@ -114,14 +114,14 @@ class Sequence:
             logger.exception("A reply failed.")
             self.fail(f"Generation failed: {error}")
 
-    def run(self, width: int, guess: Guess) -> Run:
+    def run(self, width: int, guess: Guess) -> Segment:
         """With an unread draw, the run is that one token, whatever it turns out to be."""
         start = self._pass_start = self.cache.length
         if self.draw:
-            run = Run(self.cache, self.draw.ids, 1)
+            run = Segment(self.cache, self.draw.ids, 1)
         else:
             tokens = mx.array([*self.tokens(start, start + width).tolist(), *guess.tokens])
-            run = Run(self.cache, tokens, len(guess.tokens) + 1 if width == self.backlog else 0)
+            run = Segment(self.cache, tokens, len(guess.tokens) + 1 if width == self.backlog else 0)
         passes = self.reply.tally.passes
         passes[run.tokens.size] = passes.get(run.tokens.size, 0) + 1
         return run
@@ -157,6 +157,7 @@ class Sequence:
         """Checkpoint the prompt's marks that the last pass went through."""
         for position in [mark for mark in self.marks if self._pass_start < mark <= self.cache.length]:
             self.cache.checkpoint(position, self.marks.pop(position))
+            self.cache.evaluate_checkpoints()
 
     def _write_draw(self) -> int:
         """Each position takes the token that it would have taken alone. Returns how many guesses held."""
@@ -200,6 +201,7 @@ class Sequence:
         back = self.cache.length - position
         if due and position > len(self.prompt) and (not back or self._model.undoes):
             self.cache.checkpoint(position, Mark.SECTION if new_section else Mark.RECENT)
+            self.cache.evaluate_checkpoints()
             self._checkpointed = position
 
     def _token(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import ArraysCache, RotatingKVCache
 
@@ -90,20 +90,6 @@ class RecurrentCache(ArraysCache):  # type: ignore[misc]
         # A state is often a slice of the whole pass's activations, and would keep them all alive.
         past.cache = tree_map(lambda x: x if x is None else mx.contiguous(x), past.cache)
         return past
-
-
-def earlier(layer: Any, back: int) -> Any:
-    """An independent copy of a layer's cache, as it stood `back` tokens ago."""
-    if isinstance(layer, WindowCache | RecurrentCache):
-        return layer.earlier(back)
-    past = copy.deepcopy(layer)  # Copies arrays' handles, not their data.
-    if back and not (past.is_trimmable() and past.trim(back) == back):
-        raise ValueError(f"{type(layer).__name__} cannot go back")
-    return past
-
-
-def arrays(layer: Any) -> list[mx.array]:
-    return [value for _, value in tree_flatten(layer.state) if isinstance(value, mx.array)]
 
 
 def _handles(state: list[Any]) -> list[Any]:

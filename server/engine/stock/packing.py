@@ -44,6 +44,7 @@ class Packer:
         self._widths: Sequence[int] = ()
         self._recorded: Sequence[bool] = ()
         self._rows: mx.array | None = None
+        self._hidden: mx.array | None = None
         self._share: _Share | None = None
         mixers = [m for m in model.modules() if _takes_cache(m) and sum(map(_takes_cache, m.modules())) == 1]
         for mixer in mixers:
@@ -70,22 +71,27 @@ class Packer:
         widths: Sequence[int],
         recorded: Sequence[bool],
         rows: mx.array | None,
-    ) -> mx.array:
-        """Logits of `rows`, or of every token. Recurrent layers can go back within a `recorded` run."""
+    ) -> tuple[mx.array, mx.array | None]:
+        """Logits of `rows`, or of every token; and every token's state after the final norm, if it shows.
+
+        Recurrent layers can go back within a `recorded` run.
+        """
         self._widths, self._recorded, self._rows = widths, recorded, rows
         cache = (
             caches[0] if len(caches) == 1 else [Each(layer, widths) for layer in zip(*caches, strict=True)]
         )
         try:
             logits: mx.array = self._model(tokens[None], cache=cache)[0]
-            return logits if self._rows is None else logits[self._rows]
+            return logits if self._rows is None else logits[self._rows], self._hidden
         finally:
-            self._widths, self._recorded, self._rows = (), (), None
+            self._widths, self._recorded, self._rows, self._hidden = (), (), None, None
 
     def _keep_rows(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         hidden = stock(*args, **kwargs)
-        if self._rows is not None and isinstance(hidden, mx.array) and hidden.ndim == 3:
-            hidden, self._rows = hidden[:, self._rows], None
+        if isinstance(hidden, mx.array) and hidden.ndim == 3:
+            self._hidden = hidden[0]
+            if self._rows is not None:
+                hidden, self._rows = hidden[:, self._rows], None
         return hidden
 
     def _project(self, stock: Stock, x: mx.array, *rest: Any) -> Any:

@@ -53,7 +53,7 @@ def cold(architecture, conversations):
 def test_batched_equals_solo_under_joins_cancellations_and_evictions(architecture, sequences_that_fit):
     conversations, chance = list(requests(10)), random.Random(2)
     expected = cold(architecture, conversations)
-    memory_gb = sequences_that_fit * Model(tiny(architecture)).cache_bytes(400) / 1e9
+    memory_gb = sequences_that_fit * Model(tiny(architecture)).footprint.bytes_for(400) / 1e9
     with backend_for(
         lambda: tiny(architecture), tiny_card(), memory_gb=memory_gb, prefill_chunk=90
     ) as backend:
@@ -80,7 +80,7 @@ def test_a_sequence_sent_back_to_the_queue_finishes_the_same(architecture, monke
     sampling = Sampling(1, seed=1, logit_bias=NO_EOS)
     conversations = [ask(words, max_tokens=150, sampling=sampling) for words in ("One.", "Two.")]
     expected = cold(architecture, conversations)
-    memory_gb = 2 * Model(tiny(architecture)).cache_bytes(100) / 1e9
+    memory_gb = 2 * Model(tiny(architecture)).footprint.bytes_for(100) / 1e9
     with backend_for(lambda: tiny(architecture), tiny_card(), memory_gb=memory_gb, fill="off") as backend:
         first, second = (
             g.wait() for g in [Generation(backend, conversation) for conversation in conversations]
@@ -138,7 +138,7 @@ def test_when_idle_the_accounting_matches_mlx(architecture):
 
 
 def test_a_prompt_that_can_never_fit_is_refused_before_any_pass():
-    memory_gb = Model(tiny("llama")).cache_bytes(100) / 1e9
+    memory_gb = Model(tiny("llama")).footprint.bytes_for(100) / 1e9
     with backend_for(lambda: tiny("llama"), tiny_card(), memory_gb=memory_gb) as backend:
         with pytest.raises(RequestError) as refusal:
             Generation(backend, ask("word " * 200))

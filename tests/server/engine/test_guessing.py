@@ -7,8 +7,9 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_fill.fill.guess import Guess
-from mlx_fill.server.engine.cache.cache import Cache, trims
+from mlx_fill.server.engine.cache.cache import Cache
 from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.engine.stock.states import trims
 from mlx_fill.server.reply.reply import Reply
 from mlx_fill.server.values.generation import Sampling
 from tests.support.serving import backend_for, generate
@@ -65,7 +66,7 @@ def test_without_undo_guesses_do_change_tokens(architecture, sampling, monkeypat
     """Where a model has window or recurrent layers, only their undo is disabled."""
 
     def rewind(cache, position):
-        for leaf in filter(trims, cache.leaves if cache.stateful else ()):
+        for leaf in filter(trims, cache.layers if cache.stateful else ()):
             leaf.trim(cache.length - position)
         cache.length = position
 

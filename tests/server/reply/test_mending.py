@@ -30,7 +30,7 @@ def insist(run, text):
                 allowed,
                 key=lambda token: (
                     pieces[token].isspace(),
-                    pieces[token].replace(b"_", b"a").isalnum(),
+                    pieces[token] not in b"\"',<>/}])",
                     pieces[token] == b",",
                 ),
             )
