@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 from tqdm import tqdm
 
@@ -65,6 +66,9 @@ class _Player:
         reply = spell(self._card, turn)
         if reply is None:
             return Outcome.UNWRITABLE, ""
+        as_thought = replace(turn, content="", reasoning=turn.content)
+        if turn.calls and turn.content.strip() and spell(self._card, as_thought) == reply:
+            turn = as_thought  # Some templates write the text beside a call as reasoning.
         try:
             prompt = next(iter(self._clients.values())).render(turn.request)
             self._replies.clear()
