@@ -10,9 +10,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from mlx_fill.configs.http import HttpSettings
-from mlx_fill.server.api import completions, tokens
 from mlx_fill.server.api.chat import writer as chat
 from mlx_fill.server.api.chat.request import ChatRequest
+from mlx_fill.server.api.completions import writer as completions
+from mlx_fill.server.api.completions.request import CompletionRequest
 from mlx_fill.server.api.http.errors import ApiError
 from mlx_fill.server.api.http.guard import add_guards
 from mlx_fill.server.api.http.wire import json_response
@@ -23,6 +24,7 @@ from mlx_fill.server.api.responses.request import CompactRequest, ResponsesReque
 from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.api.service.posts import Posts
 from mlx_fill.server.api.service.service import Service
+from mlx_fill.server.api.tokens import endpoints as tokens
 
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
@@ -51,7 +53,7 @@ def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
 def _add_model_routes(posts: Posts, backend: Backend) -> None:
     posts.dialect("/v1/chat/completions", ChatRequest, chat.exchange)
     posts.dialect("/v1/messages", MessagesRequest, messages.exchange)
-    posts.dialect("/v1/completions", completions.CompletionRequest, completions.exchange)
+    posts.dialect("/v1/completions", CompletionRequest, completions.exchange)
     posts.plain(
         "/v1/messages/count_tokens", MessagesRequest, lambda body: tokens.count(backend, body.conversation())
     )

@@ -1,6 +1,6 @@
 """Everything about a model but its weights: its tokenizer, template and defaults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_json
-from mlx_fill.configs.format import Format, known_formats, load_format
+from mlx_fill.configs.format import known_formats, load_format
 from mlx_fill.configs.settings import ModelSettings
 from mlx_fill.fill.probes import ANSWER
 from mlx_fill.fill.vocabulary import Vocabulary
@@ -25,6 +25,8 @@ from mlx_fill.server.values.generation import Sampling
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
 _UNSTATED_CONTEXT = 32_768
 _THOUGHT = "Pondering"
+# Stands in where a model has none, so that probes find no markup. No request is rendered with it.
+_NO_TEMPLATE = "{# none #}{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 @dataclass(frozen=True)
@@ -35,32 +37,26 @@ class ModelCard:
     config: dict[str, Any]
     generation: dict[str, Any] | None
     format_name: str | None = None
-    fallback: str = field(default="", init=False)  # How calls are written, and why, if not by the template.
-
-    def __post_init__(self) -> None:
-        """A model whose template writes no calls may still have a format's markers in its vocabulary."""
-        template = self.template
-        if template.quirks.writes_calls:
-            return
-        failure = template.call_failure()
-        why = (
-            f"raises on a tool call ({failure})" if failure else "does not write tool calls and their results"
-        )
-        how = "in Hermes form, which the model may not know"
-        if own := self._own_format():
-            writing = template.writing(own.calls[0])
-            if writing.quirks.writes_calls:
-                object.__setattr__(self, "template", writing)
-                how = f"in the format {own.name}, whose markers are in the model's vocabulary"
-        object.__setattr__(self, "fallback", f"The chat template {why}, so they are written {how}.")
-
-    def _own_format(self) -> Format | None:
-        formats = [load_format(self.format_name)] if self.format_name else known_formats()
-        own = format_of_tokens(self.tokenizer.get_added_vocab(), formats)
-        return own if own and own.name != "hermes" else None
+    fallback: str = ""  # How calls are written, and why, if not by the template.
 
     @classmethod
-    def read(cls, name: str, folder: Path, settings: ModelSettings) -> "ModelCard":
+    def of(
+        cls,
+        name: str,
+        tokenizer: Any,
+        template: ChatTemplate,
+        config: dict[str, Any],
+        generation: dict[str, Any] | None,
+        format_name: str | None = None,
+    ) -> "ModelCard":
+        """The card, with a template that can write tool calls even if the given one cannot."""
+        template, fallback = _writing_calls(template, tokenizer, format_name)
+        return cls(name, tokenizer, template, config, generation, format_name, fallback)
+
+    @classmethod
+    def read(
+        cls, name: str, folder: Path, settings: ModelSettings, *, needs_template: bool = True
+    ) -> "ModelCard":
         config, generation = read_json(folder / "config.json"), None
         if (folder / "generation_config.json").is_file():
             generation = read_json(folder / "generation_config.json")
@@ -73,12 +69,18 @@ class ModelCard:
             ) from error
         given = settings.chat_template
         source = read_template(given) if given else shipped_template(tokenizer, folder)
-        if not source:
+        if needs_template and not source:
             raise UserError(f"{name} has no chat template: give one with --chat-template FILE.")
         special = {
             key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)
         }
-        return cls(name, tokenizer, ChatTemplate(source, special), config, generation, settings.format)
+        template = ChatTemplate(source or _NO_TEMPLATE, special)
+        return cls.of(name, tokenizer, template, config, generation, settings.format)
+
+    @property
+    def chats(self) -> bool:
+        """Whether it has a chat template. Without one it can only complete text."""
+        return self.template.source != _NO_TEMPLATE
 
     @cached_property
     def detection(self) -> Detection:
@@ -107,11 +109,13 @@ class ModelCard:
         reply = oracle.reply(content=ANSWER, reasoning=_THOUGHT) or ""
         # In a turn of several messages, the token that closes each of them does not end the turn.
         within = set(vocabulary.encode(between(reply, _THOUGHT, ANSWER)))
-        vocabulary.eos = vocabulary.eos - within or vocabulary.eos
+        if turn_ends := vocabulary.eos - within:
+            vocabulary.eos = turn_ends
         # Configs often list only the base model's EOS, which a chat turn never reaches.
         closing = [token for token in vocabulary.encode(reply.partition(ANSWER)[2]) if token not in within]
         if vocabulary.eos.isdisjoint(closing):
-            vocabulary.eos |= set([token for token in closing if token in vocabulary.control_ids][-1:])
+            controls = [token for token in closing if token in vocabulary.control_ids]
+            vocabulary.eos |= set(controls[-1:])
         return vocabulary
 
     def sampling(self, asked: Sampling) -> dict[str, Any]:
@@ -126,3 +130,19 @@ class ModelCard:
         if greedy and all(getattr(asked, name) is None for name in ("top_p", "top_k", "min_p", "seed")):
             defaults["temperature"] = 0.0
         return {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+
+
+def _writing_calls(
+    template: ChatTemplate, tokenizer: Any, format_name: str | None
+) -> tuple[ChatTemplate, str]:
+    """A model whose template writes no calls may still have a format's markers in its vocabulary."""
+    if template.quirks.writes_calls:
+        return template, ""
+    failure = template.call_failure()
+    why = f"raises on a tool call ({failure})" if failure else "does not write tool calls and their results"
+    how = "in Hermes form, which the model may not know"
+    formats = [load_format(format_name)] if format_name else known_formats()
+    own = format_of_tokens(tokenizer.get_added_vocab(), formats)
+    if own and own.name != "hermes" and (writing := template.writing(own.calls[0])).quirks.writes_calls:
+        template, how = writing, f"in the format {own.name}, whose markers are in the model's vocabulary"
+    return template, f"The chat template {why}, so they are written {how}."

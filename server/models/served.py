@@ -7,11 +7,14 @@ from functools import partial
 
 from mlx_fill.fill.filler import Fill, Level
 from mlx_fill.fill.guess import Context
+from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.models.card import ModelCard
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.context import context_of
+from mlx_fill.server.prompt.infill import Infill
+from mlx_fill.server.prompt.raw import RawPrompts
 from mlx_fill.server.reply.reply import Job
 from mlx_fill.server.reply.terms import Constraints
 from mlx_fill.server.values.conversation import Conversation, RequestError
@@ -28,7 +31,14 @@ class ModelBackend:
         self._control = frozenset(self.vocabulary.control)
         self._builder = PromptBuilder(card.template, self.vocabulary, self.context_tokens)
         self._fill = Fill(self.vocabulary, fill)
-        self._constraints = Constraints(card.detection.format, card.template, self.vocabulary)
+        # Some tokenizers add fill-in-the-middle tokens for which their model has no embeddings.
+        added = {
+            text: token for text, token in card.tokenizer.get_added_vocab().items() if token < engine.width
+        }
+        self._infill = Infill.find(added, self.vocabulary)
+        self._raw = RawPrompts(self.vocabulary, self._builder.encoder, self._infill, self.context_tokens)
+        self._constraints: dict[Vocabulary, Constraints] = {}
+        self._constraints_in(self.vocabulary)  # Now, so that the first request does not wait for it.
 
     def healthy(self) -> bool:
         return self._engine.healthy()
@@ -47,27 +57,61 @@ class ModelBackend:
         return self.vocabulary.decode(ids)
 
     def render(self, conversation: Conversation) -> tuple[str, list[int]]:
-        prompt = self._builder.build(conversation)
+        if len(conversation.raw_prompts) > 1:
+            raise RequestError("prompt: only one at a time can be rendered.", "prompt")
+        [prompt] = self._prompts(conversation)
         return prompt.text, prompt.ids
 
     def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Started:
         self._check_ids(list(conversation.sampling.logit_bias), "logit_bias")
-        detection, chat = self._card.detection, conversation.text is None
-        tools = conversation.shown_tools
-        if tools and not detection.reads_calls:
+        prompts, detection = self._prompts(conversation), self._card.detection
+        if conversation.shown_tools and not detection.reads_calls:
             raise RequestError(f"This model's tool calls cannot be read: {detection.reason}.", "tools")
-        prompt = self._builder.build(conversation)
+        # A reply between a prefix and a suffix ends at other tokens, and so has a vocabulary of its own.
+        vocabulary = self._infill.vocabulary if self._infill and conversation.suffix else self.vocabulary
+        jobs = [
+            job
+            for index, prompt in enumerate(prompts)
+            for job in self._jobs(conversation, index, prompt, vocabulary, deliver)
+        ]
+        prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        return Started(self._engine.submit(jobs, vocabulary), prompt_tokens, self._sampling(conversation, 0))
+
+    def _prompts(self, conversation: Conversation) -> list[Prompt]:
+        if conversation.raw_prompts:
+            for given in conversation.raw_prompts:
+                self._check_ids(() if isinstance(given, str) else given, "prompt")
+            return [self._raw.build(given, conversation.suffix) for given in conversation.raw_prompts]
+        if not self._card.chats:
+            raise RequestError(
+                f"{self.name} has no chat template, so it serves only /v1/completions. "
+                "To chat with it, start the server with --chat-template FILE.",
+                "messages",
+                "no_chat_template",
+            )
+        return [self._builder.build(conversation)]
+
+    def _jobs(
+        self,
+        conversation: Conversation,
+        index: int,
+        prompt: Prompt,
+        vocabulary: Vocabulary,
+        deliver: Callable[[Update], None],
+    ) -> list[Job]:
+        """One for each choice of the conversation's prompt number `index`."""
+        chat = not conversation.raw_prompts
         oracle = partial(self._card.template.oracle, prompt.mode)
-        plan = self._fill.plan(prompt.key, oracle, tools) if chat else None
-        context = context_of(conversation) if self._fill.level == "all" else Context()
+        plan = self._fill.plan(prompt.key, oracle, conversation.shown_tools) if chat else None
+        context = self._context(conversation, index)
         room, limits = self.context_tokens - len(prompt.ids), conversation.limits
         limits = replace(
             limits, max_tokens=room if limits.max_tokens is None else min(limits.max_tokens, room)
         )
-        constrain = self._constraints.prepare(conversation, prompt.tail)
+        constrain = self._constraints_in(vocabulary).prepare(conversation, prompt.tail)
         parsers = [
             Parser(
-                detection.format if chat else None,
+                self._card.detection.format if chat else None,
                 conversation.callable_tools,
                 prompt_tail=prompt.tail,
                 special=self._control,
@@ -76,11 +120,11 @@ class ModelBackend:
             )
             for _ in range(conversation.choices)
         ]
-        jobs = [
+        return [
             Job(
                 prompt=prompt.ids,
                 marks=prompt.marks,
-                choice=choice,
+                choice=index * conversation.choices + choice,
                 sampling=self._sampling(conversation, choice),
                 limits=limits,
                 parser=parser,
@@ -92,7 +136,19 @@ class ModelBackend:
             )
             for choice, parser in enumerate(parsers)
         ]
-        return Started(self._engine.submit(jobs, self.vocabulary), len(prompt.ids))
+
+    def _context(self, conversation: Conversation, index: int) -> Context:
+        if self._fill.level != "all":
+            return Context()
+        if conversation.raw_prompts:
+            return self._raw.context(conversation.raw_prompts[index], conversation.suffix)
+        return context_of(conversation)
+
+    def _constraints_in(self, vocabulary: Vocabulary) -> Constraints:
+        if vocabulary not in self._constraints:
+            card = self._card
+            self._constraints[vocabulary] = Constraints(card.detection.format, card.template, vocabulary)
+        return self._constraints[vocabulary]
 
     def _sampling(self, conversation: Conversation, choice: int) -> Sampling:
         asked = conversation.sampling
@@ -102,6 +158,7 @@ class ModelBackend:
         return replace(sampled, **self._card.sampling(sampled if conversation.choices > 1 else asked))
 
     def _remembering(self, prompt: Prompt, deliver: Callable[[Update], None]) -> Callable[[Update], None]:
+        """Keeps the ids that the model wrote, so that the reply matches its cache when it comes back."""
         ids = prompt.ids[max(prompt.marks) :]
 
         def pass_on(update: Update) -> None:

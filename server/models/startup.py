@@ -29,9 +29,13 @@ def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
     if settings.draft_model and settings.fill != "all":
         raise UserError(f"--draft-model makes guesses, which --fill {settings.fill} switches off.")
     name, code = settings.model or default_model(), settings.trust_remote_code
-    # The small files come first, so that a missing template shows before gigabytes are fetched.
-    card = ModelCard.read(name, locate(name, weights=False, code=code), settings)
-    if card.fallback:
+    # The small files come first, so that a template's faults show before gigabytes are fetched.
+    card = ModelCard.read(name, locate(name, weights=False, code=code), settings, needs_template=False)
+    if not card.chats:
+        logger.warning(
+            "%s has no chat template, so only /v1/completions is served. See --chat-template.", name
+        )
+    elif card.fallback:
         logger.warning("%s See --chat-template.", card.fallback)
     if card.detection.derived:
         logger.info("No named format reads this template's tool calls, so their markers are derived from it.")

@@ -13,6 +13,8 @@ _IN_JSON = re.compile(r'\s*\{\s*"')  # A template's own first brace is followed 
 def read_template(path: Path) -> str:
     """From a jinja file, or from a JSON file with the key "chat_template"."""
     text = read_text(path)
+    if not text.strip():
+        raise UserError(f"The chat template {path} is empty.")
     if not _IN_JSON.match(text):
         return text
     if not (source := _chosen(read_json(path).get("chat_template"))):

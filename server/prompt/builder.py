@@ -13,7 +13,7 @@ from mlx_fill.server.prompt import wording
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.prompt.template.quirks import Json
-from mlx_fill.server.values.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError
+from mlx_fill.server.values.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError, overlong
 from mlx_fill.server.values.generation import Mark
 
 _RESERVED_OPTIONS = frozenset(
@@ -43,10 +43,6 @@ class PromptBuilder:
 
     def build(self, conversation: Conversation) -> Prompt:
         """Raises `RequestError`."""
-        if conversation.text is not None:
-            ids = self._encode(conversation.text, "prompt").ids
-            return Prompt(conversation.text, ids, "", {len(ids) - 1: Mark.TURN}, {}, b"")
-
         defuse = self.encoder.defuse
         mode = self._mode(conversation)
         options = mode | self._documents(conversation)
@@ -150,13 +146,7 @@ class PromptBuilder:
         try:
             encoded = self.encoder.encode(text, self._context_tokens - 1)
         except TooLongError as error:
-            raise RequestError(
-                f"This model's maximum context length is {self._context_tokens} tokens. "
-                f"However, your {param} resulted in at least {error.tokens} tokens. "
-                f"Please reduce the length of the {param}.",
-                param,
-                "context_length_exceeded",
-            ) from error
+            raise overlong(self._context_tokens, error.tokens, param) from error
         if not encoded.ids:
             raise RequestError("The prompt is empty.", param)
         return encoded

@@ -1,13 +1,13 @@
 """The parts of a conversation that its reply may copy, as fill wants them."""
 
 from mlx_fill.fill.guess import Context
-from mlx_fill.server.values.conversation import Conversation, Message
+from mlx_fill.server.values.conversation import Conversation
 
 _RECENT_MESSAGES = 32
 
 
 def context_of(conversation: Conversation) -> Context:
-    messages = conversation.messages or (Message("user", conversation.text or ""),)
+    messages = conversation.messages
     passages = [tool.description for tool in conversation.shown_tools]
     passages += [
         value for document in conversation.documents for value in document.values() if isinstance(value, str)

@@ -9,6 +9,8 @@ from mlx_fill.server.values.generation import Limits, Sampling
 
 DEFAULT_EFFORT = "default"  # Thinking is on, at the level that the template takes when it is given none.
 
+RawPrompt = str | tuple[int, ...]  # Text or token ids that reach the model as they are.
+
 
 class RequestError(Exception):
     """The request cannot be served as it stands. `param` names the field, in chat completions' words."""
@@ -17,6 +19,17 @@ class RequestError(Exception):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+def overlong(context_tokens: int, tokens: int, param: str) -> RequestError:
+    """In OpenAI's words and with its code, on which agents compact their history."""
+    return RequestError(
+        f"This model's maximum context length is {context_tokens} tokens. "
+        f"However, your {param} resulted in at least {tokens} tokens. "
+        f"Please reduce the length of the {param}.",
+        param,
+        "context_length_exceeded",
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +72,8 @@ class AnswerGrammar:
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: tuple[Message, ...] = ()
-    text: str | None = None  # A finished prompt, in place of messages: no template, no parser.
+    raw_prompts: tuple[RawPrompt, ...] = ()  # In place of messages: no template, no parser.
+    suffix: str = ""  # The code after the cursor, if the raw prompts are the code before it.
     tools: tuple[Tool, ...] = ()  # Those that the prompt opens with. A message may load more.
     withdrawn: frozenset[str] = frozenset()  # Tools that stay in the prompt, but cannot be called.
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
@@ -71,9 +85,13 @@ class Conversation:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     continue_final: bool = False  # Go on writing the final assistant message.
     prediction: str = ""
-    choices: int = 1
+    choices: int = 1  # For each prompt. They are numbered on from one prompt to the next.
     sampling: Sampling = field(default_factory=Sampling)
     limits: Limits = field(default_factory=Limits)
+
+    @property
+    def total_choices(self) -> int:
+        return self.choices * max(len(self.raw_prompts), 1)
 
     @property
     def known_tools(self) -> tuple[Tool, ...]:

@@ -96,6 +96,7 @@ class Started:
 
     cancel: Callable[[], None]
     prompt_tokens: int
+    sampling: Sampling  # With the model's defaults filled in.
 
 
 @dataclass(frozen=True, slots=True)

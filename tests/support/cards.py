@@ -49,7 +49,7 @@ def make_card(template=CHATML, control=(), eos=(), context=32_768, format_name=N
     tokenizer = tokenizer or small_tokenizer(control + eos)
     config = {"max_position_embeddings": context, "eos_token_id": tokenizer.convert_tokens_to_ids(list(eos))}
     special = {"eos_token": tokenizer.eos_token}
-    return ModelCard("scripted", tokenizer, ChatTemplate(template, special), config, {}, format_name)
+    return ModelCard.of("scripted", tokenizer, ChatTemplate(template, special), config, {}, format_name)
 
 
 @cache

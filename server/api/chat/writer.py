@@ -17,13 +17,13 @@ from mlx_fill.parsers.message import collect
 from mlx_fill.server.api.chat.request import ChatRequest
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.shared.choices import ChoicesWriter
-from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.api.shared.usage import logprob_entries
 from mlx_fill.server.values.generation import Finish, Token, Update
 
 
-def exchange(request: ChatRequest, model: str) -> Exchange:
-    return Exchange(request.conversation(), ChatWriter(request, model), request.stream)
+def exchange(request: ChatRequest, context: RequestContext) -> Exchange:
+    return Exchange(request.conversation(), ChatWriter(request, context.backend.name), request.stream)
 
 
 class ChatWriter(ChoicesWriter):

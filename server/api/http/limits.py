@@ -22,6 +22,7 @@ class RequestLimits:
     answer_choices: int = 4096
     documents: int = 1024
     choices: int = 16
+    completions: int = 64
     stop_strings: int = 64
     stop_characters: int = 1024
     logit_biases: int = 4096

@@ -6,7 +6,7 @@ from mlx_fill.server.api.http.errors import ApiError
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.shared.blocks import Block, BlockWriter
-from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.api.shared.usage import fill_usage
 from mlx_fill.server.values.generation import Started
 
@@ -18,8 +18,8 @@ DELTAS = {
 SIGNATURE = "unsigned"  # Never checked. Clients send a thinking block back only if it has one.
 
 
-def exchange(request: MessagesRequest, model: str) -> Exchange:
-    writer = MessagesWriter(request, model)
+def exchange(request: MessagesRequest, context: RequestContext) -> Exchange:
+    writer = MessagesWriter(request, context.backend.name)
     return Exchange(
         request.conversation(), writer, request.stream, ends_with_done=False, on_start=writer.note_start
     )

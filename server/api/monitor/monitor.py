@@ -39,7 +39,12 @@ class Record:
     first_step_tokens: int = 0
     tokens: int = 0
     filled: int = 0
-    tallies: list[Tally] = field(default_factory=list)
+    choices_per_prompt: int = 1
+    tallies: dict[int, list[Tally]] = field(default_factory=dict)  # Of the finished choices, by prompt.
+
+    @property
+    def tally(self) -> Tally:
+        return total(*self.tallies.values())
 
     def note(self, update: Update) -> None:
         if update.tokens:
@@ -49,13 +54,13 @@ class Record:
             self.tokens += len(update.tokens)
             self.filled += sum(token.origin != "decoded" for token in update.tokens)
         if update.finish:
-            self.tallies.append(update.finish.tally)
+            self.tallies.setdefault(update.choice // self.choices_per_prompt, []).append(update.finish.tally)
             # A tally also counts the token that ends a reply, which no update carries.
-            self.tokens = max(self.tokens, sum(tally.completion_tokens for tally in self.tallies))
+            self.tokens = max(self.tokens, self.tally.completion_tokens)
 
     def summary(self) -> Json:
         """A figure is None until it is known."""
-        tally = total(self.tallies) if self.tallies else None
+        tally = self.tally if self.tallies else None
         decoding_seconds = self.last_token - self.first_token if self.first_token else 0
         return {
             "id": self.id,
@@ -139,7 +144,7 @@ class Monitor:
             self._first_token.observe(record.first_token - record.started)
         if not record.tallies:
             return
-        tally = total(record.tallies)
+        tally = record.tally
         self._prompt.inc(tally.prompt_tokens)
         self._cached.inc(tally.cached_tokens)
         self._asserted.inc(tally.asserted)

@@ -12,7 +12,7 @@ from mlx_fill.server.api.responses.summary import CompactedWriter, SummaryWriter
 from mlx_fill.server.api.responses.tools import Catalogue
 from mlx_fill.server.api.responses.writer import ResponsesWriter
 from mlx_fill.server.api.service.backend import Backend
-from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.values.conversation import Conversation
 
 MOST_REPLY_TOKENS = 4096  # The room that a shortened prompt leaves, unless the context is small.
@@ -27,24 +27,25 @@ class Responses:
         self._kept_characters = backend.context_tokens
         self.store = Store()
 
-    def exchange(self, request: ResponsesRequest, model: str) -> Exchange:
+    def exchange(self, request: ResponsesRequest, context: RequestContext) -> Exchange:
         history = history_of(request, self.store)
         items = compaction.unsealed(history, self._kept_characters)
         catalogue = Catalogue(request.tools)
         conversation = request.continuing(items, catalogue)
         if not (request.only_compacts or self._is_due(request, conversation)):
             keep = partial(self._keep, request, as_json(history) if request.store else b"")
-            writer = ResponsesWriter(request, model, catalogue.offers, keep)
-            return Exchange(self._truncated(request, conversation), writer, request.stream)
+            writer = ResponsesWriter(request, context, catalogue.offers, keep)
+            conversation = self._truncated(request, conversation)
+            return Exchange(conversation, writer, request.stream, on_start=writer.note_start)
 
         retained = compaction.retained(history, self._kept_characters)
         asking = compaction.summarising(conversation, self._reply_tokens)
         asking = fitting.without_oldest(fitting.clipped(asking, self._fits), self._fits)
         seal = partial(compaction.sealed, history=items)
         if isinstance(request, CompactRequest):
-            return Exchange(asking, CompactedWriter(request, model, seal, retained), stream=False)
+            return Exchange(asking, CompactedWriter(request, context, seal, retained), stream=False)
         keep = partial(self._keep, request, as_json(retained))
-        summary = SummaryWriter(request, model, catalogue.offers, keep, seal)
+        summary = SummaryWriter(request, context, catalogue.offers, keep, seal)
 
         def compacted() -> Conversation:
             window = compaction.unsealed(
@@ -52,7 +53,8 @@ class Responses:
             )
             return self._truncated(request, request.continuing(window, Catalogue(request.tools)))
 
-        return Exchange(asking, summary, request.stream, sequel=None if request.only_compacts else compacted)
+        sequel = None if request.only_compacts else compacted
+        return Exchange(asking, summary, request.stream, on_start=summary.note_start, sequel=sequel)
 
     def count_input(self, request: ResponsesRequest) -> Json:
         items = compaction.unsealed(history_of(request, self.store), self._kept_characters)

@@ -11,6 +11,7 @@ from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.responses.tools import Offer
 from mlx_fill.server.api.responses.writer import ResponsesWriter
 from mlx_fill.server.api.shared.content import text_of
+from mlx_fill.server.api.shared.dialect import RequestContext
 from mlx_fill.server.api.shared.usage import total
 from mlx_fill.server.values.generation import Update
 
@@ -25,12 +26,12 @@ class SummaryWriter(ResponsesWriter):
     def __init__(
         self,
         request: ResponsesRequest,
-        model: str,
+        context: RequestContext,
         offers: Mapping[str, Offer],
         keep: Callable[[Json], None],
         seal: Seal,
     ) -> None:
-        super().__init__(request, model, offers, keep)
+        super().__init__(request, context, offers, keep)
         self.item: Json | None = None
         self._seal = seal
         self._pieces: list[str] = []
@@ -61,9 +62,9 @@ class CompactedWriter(SummaryWriter):
     """The reply of /v1/responses/compact: the input for the next request. It is never streamed or stored."""
 
     def __init__(
-        self, request: ResponsesRequest, model: str, seal: Seal, retained: Sequence[InputItem]
+        self, request: ResponsesRequest, context: RequestContext, seal: Seal, retained: Sequence[InputItem]
     ) -> None:
-        super().__init__(request, model, {}, lambda _: None, seal)
+        super().__init__(request, context, {}, lambda _: None, seal)
         self._retained = retained
 
     def close(self) -> Iterator[Json]:

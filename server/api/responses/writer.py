@@ -11,10 +11,14 @@ from mlx_fill.server.api.responses.echo import echo
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.responses.tools import SEARCH, Offer
 from mlx_fill.server.api.shared.blocks import Block, BlockWriter
+from mlx_fill.server.api.shared.dialect import RequestContext
 from mlx_fill.server.api.shared.usage import fill_usage, logprob_entries
-from mlx_fill.server.values.generation import Token, Update
+from mlx_fill.server.values.generation import Started, Token, Update
 
 ITEM_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+# OpenAI's SDKs and the Open Responses schema name reasoning's events differently, and each refuses the
+# other's name. A client that sends this header gets the schema's.
+OPEN_RESPONSES_HEADER = "openresponses-version"
 
 
 class ResponsesWriter(BlockWriter):
@@ -23,7 +27,7 @@ class ResponsesWriter(BlockWriter):
     def __init__(
         self,
         request: ResponsesRequest,
-        model: str,
+        context: RequestContext,
         offers: Mapping[str, Offer],
         keep: Callable[[Json], None],
     ) -> None:
@@ -31,6 +35,7 @@ class ResponsesWriter(BlockWriter):
         self.id = new_id("resp_")
         self._offers = offers
         self._keep = keep
+        self._reasoning_event = "reasoning" if OPEN_RESPONSES_HEADER in context.headers else "reasoning_text"
         self._numbers = count()
         self._output: list[Json] = []
         self._unsent_tokens: list[Token] = []
@@ -39,7 +44,7 @@ class ResponsesWriter(BlockWriter):
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": context.backend.name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -47,6 +52,12 @@ class ResponsesWriter(BlockWriter):
             "completed_at": None,
             **echo(request),
         }
+
+    def note_start(self, started: Started) -> None:
+        """Where the request left its sampling to the model, the response tells what that came to."""
+        for name, value in (("temperature", started.sampling.temperature), ("top_p", started.sampling.top_p)):
+            if self._head[name] is None:
+                self._head[name] = 1.0 if value is None else value
 
     def open(self) -> Iterator[Json]:
         yield self._event("created", response=self._snapshot())
@@ -105,7 +116,7 @@ class ResponsesWriter(BlockWriter):
             self._logprobs += logprobs
             yield self._about(block, "output_text.delta", content_index=0, delta=text, logprobs=logprobs)
         elif block.kind == "reasoning":
-            yield self._about(block, "reasoning_text.delta", content_index=0, delta=text)
+            yield self._about(block, f"{self._reasoning_event}.delta", content_index=0, delta=text)
         elif self._tool_type(block) == "function":
             yield self._about(block, "function_call_arguments.delta", delta=text)
 
@@ -116,7 +127,8 @@ class ResponsesWriter(BlockWriter):
         if block.kind != "call":
             logprobs = {"logprobs": self._logprobs} if block.kind == "text" else {}
             part = item["content"][0]
-            yield self._about(block, f"{part['type']}.done", content_index=0, text=part["text"], **logprobs)
+            event = "output_text" if block.kind == "text" else self._reasoning_event
+            yield self._about(block, f"{event}.done", content_index=0, text=part["text"], **logprobs)
             yield self._about(block, "content_part.done", content_index=0, part=part)
         elif self._tool_type(block) == "custom":
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])

@@ -38,7 +38,7 @@ class Reply(Response):
         self._writer = exchange.writer
         self._streams = exchange.stream
         self._ends_with_done = exchange.ends_with_done
-        self._unfinished = set(range(exchange.conversation.choices))
+        self._unfinished = set(range(exchange.conversation.total_choices))
         self._generation = generation
         self._record = record
         self._settings = settings

@@ -1,15 +1,16 @@
 """Adds the POST routes, which read their own bodies: within limits, and off the event loop."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
-from mlx_fill.server.api import tokens
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.service.service import Model, Service
-from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.api.shared.fields import Body
+from mlx_fill.server.api.tokens import endpoints as tokens
 
 SCHEMAS = "#/components/schemas/{model}"
 
@@ -21,14 +22,22 @@ class Posts:
         self._bodies: dict[str, type[Body]] = {}
         app.openapi = self._describe  # type: ignore[method-assign]
 
-    def dialect(self, path: str, model: type[Model], exchange: Callable[[Model, str], Exchange]) -> None:
-        backend = self._service.backend
+    def dialect(
+        self, path: str, model: type[Model], exchange: Callable[[Model, RequestContext], Exchange]
+    ) -> None:
+        """Adds the route that generates, and the one under it that only renders the prompt."""
+        service = self._service
 
-        def prepare(body: Model) -> Exchange:
-            return exchange(body, backend.name)
+        def prepare(request: Request, body: Model) -> Exchange:
+            return exchange(body, RequestContext(service.backend, request.headers))
 
-        self._add(path, model, lambda request: self._service.generate(request, model, prepare))
-        self.plain(f"{path}/render", model, lambda body: tokens.render(backend, prepare(body).conversation))
+        def render(request: Request, body: Model) -> Json:
+            return tokens.render(service.backend, prepare(request, body).conversation)
+
+        self._add(path, model, lambda request: service.generate(request, model, partial(prepare, request)))
+        self._add(
+            f"{path}/render", model, lambda request: service.compute(request, model, partial(render, request))
+        )
 
     def plain(self, path: str, model: type[Model], answer: Callable[[Model], Json]) -> None:
         self._add(path, model, lambda request: self._service.compute(request, model, answer))

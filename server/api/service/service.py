@@ -70,7 +70,7 @@ class Service:
         except BaseException:
             self._open.discard(generation)
             raise
-        record.id = exchange.writer.id
+        record.id, record.choices_per_prompt = exchange.writer.id, exchange.conversation.choices
         self.monitor.begin(record)
         start_sequel = partial(go_on, exchange.sequel) if exchange.sequel else None
         return Reply(exchange, generation, record, self.settings, release, start_sequel)

@@ -17,13 +17,14 @@ class ChoicesWriter(ABC):
     chunk_object: str
     whole_object: str
 
-    def __init__(self, request: Completing, model: str) -> None:
+    def __init__(self, request: Completing, model: str, prompts: int = 1) -> None:
         self.id = new_id(self.id_prefix)
         self._head = {"id": self.id, "object": self.chunk_object, "created": int(time.time()), "model": model}
-        self._count = request.n
+        self._per_prompt = request.n
+        self._count = prompts * request.n
         self._streams = request.stream
         self._wants_usage = request.stream_options.include_usage
-        self._updates: list[list[Update]] = [[] for _ in range(request.n)]
+        self._updates: list[list[Update]] = [[] for _ in range(self._count)]
         self._finishes: dict[int, Finish] = {}
 
     @abstractmethod
@@ -64,7 +65,9 @@ class ChoicesWriter(ABC):
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _usage(self) -> Json:
-        tally = total([finish.tally for finish in self._finishes.values()])
+        tallies = [self._finishes[index].tally for index in range(self._count)]
+        firsts = range(0, self._count, self._per_prompt)
+        tally = total(*(tallies[first : first + self._per_prompt] for first in firsts))
         predicted = tally.accepted.get("prediction", 0)
         return {
             "prompt_tokens": tally.prompt_tokens,

@@ -1,13 +1,22 @@
 """What a dialect gives the server for one request: the conversation, and a writer of the reply."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from mlx_fill.server.api.http.errors import ApiError
 from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.values.conversation import Conversation
 from mlx_fill.server.values.generation import Started, Update
+
+
+@dataclass(frozen=True, slots=True)
+class RequestContext:
+    """What a dialect may need besides a request's body."""
+
+    backend: Backend
+    headers: Mapping[str, str]
 
 
 class Writer(Protocol):

@@ -12,11 +12,12 @@ Key = TypeVar("Key")
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry.
 
 
-def total(tallies: Sequence[Tally]) -> Tally:
-    """The choices of one request share its prompt, which counts once."""
+def total(*prompts: Sequence[Tally]) -> Tally:
+    """Each argument holds the choices of one prompt. They share it, so it counts once."""
+    tallies = [tally for choices in prompts for tally in choices]
     return Tally(
-        prompt_tokens=tallies[0].prompt_tokens,
-        cached_tokens=min(tally.cached_tokens for tally in tallies),
+        prompt_tokens=sum(choices[0].prompt_tokens for choices in prompts),
+        cached_tokens=sum(min(tally.cached_tokens for tally in choices) for choices in prompts),
         completion_tokens=sum(tally.completion_tokens for tally in tallies),
         reasoning_tokens=sum(tally.reasoning_tokens for tally in tallies),
         asserted=sum(tally.asserted for tally in tallies),

@@ -84,7 +84,7 @@ def test_usage_accounts_for_fill_and_the_reused_prefix(http):
     usage = whole(http, CHAT, body)["usage"]
     assert usage["prompt_tokens"] == whole(http, f"{CHAT}/render", body)["count"]
     assert 0 < usage["prompt_tokens_details"]["cached_tokens"] <= usage["prompt_tokens"]
-    assert usage["fill"].keys() == {"asserted", "guessed", "accepted", "forward_passes"}
+    assert usage["fill"].keys() == {"asserted", "guessed", "accepted", "overruled", "forward_passes"}
     assert usage["fill"]["asserted"] > 0
     assert sum(usage["fill_details"]["passes_by_width"].values()) == usage["fill"]["forward_passes"]
 

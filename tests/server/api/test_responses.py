@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from itertools import groupby
 
 import pytest
@@ -13,11 +14,14 @@ from tests.server.api.support import (
     WEATHER,
     asking,
     call,
+    client_for,
+    obey,
     refusal,
     rendered,
     streamed,
     whole,
 )
+from tests.support.cards import make_card
 
 TOOLS = [WEATHER[RESPONSES]]
 FULL_REPLY = f"<think>\nHm.\n</think>\nLooking.\n{call(city='Oslo')}"
@@ -164,8 +168,24 @@ def test_reply_repeats_its_request_in_the_fields_that_open_responses_requires(ht
     events = streamed(http, RESPONSES, asking(RESPONSES, "1", reasoning={"effort": "low"}, **sent))
     first, last = events[0]["response"], events[-1]["response"]
     assert first.keys() == last.keys() and last.items() >= sent.items()
-    assert (last["reasoning"], last["temperature"]) == ({"effort": "low", "summary": None}, 1)
+    assert last["reasoning"] == {"effort": "low", "summary": None}
     assert first["completed_at"] is None and last["completed_at"] >= last["created_at"]
+
+
+def test_reply_tells_the_sampling_that_the_model_chose(serve):
+    card = replace(make_card(), generation={"temperature": 0.6, "top_p": 0.95})
+    with client_for(serve(obey, card)) as http:
+        for sent, told in (({}, (0.6, 0.95)), ({"temperature": 0}, (0, 0.95)), ({"top_p": 0}, (0.6, 0))):
+            events = streamed(http, RESPONSES, asking(RESPONSES, **sent))
+            for response in (events[0]["response"], events[-1]["response"]):
+                assert (response["temperature"], response["top_p"]) == told
+
+
+def test_client_of_open_responses_gets_its_names_for_reasoning(http):
+    body = asking(RESPONSES, FULL_REPLY, stream=True)
+    stream = http.post(RESPONSES, json=body, headers={"OpenResponses-Version": "latest"}).text
+    names = set(re.findall(r"^event: response\.(reasoning.*)", stream, re.MULTILINE))
+    assert names == {"reasoning.delta", "reasoning.done"}
 
 
 def test_logprobs_come_when_included(http):

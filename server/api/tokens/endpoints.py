@@ -1,4 +1,4 @@
-"""The endpoints that show what the model sees, and generate nothing."""
+"""Text to token ids and back, and a conversation's prompt."""
 
 from typing import Annotated
 

@@ -1,0 +1,1 @@
+"""POST /v1/completions: finished prompts in, raw text out."""

@@ -1,0 +1,1 @@
+"""The endpoints that show what the model sees, and generate nothing."""
