@@ -12,6 +12,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.cache.cache import Cache
 from mlx_fill.server.engine.stock import states
 from mlx_fill.server.engine.stock.packing import Packer
+from mlx_fill.server.engine.stock.scores import score_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class Model:
             raise UserError(f"This model cannot run {how} ({type(error).__name__}: {error}).") from error
         self.width: int = expected.shape[-1]  # The number of logits.
         self.footprint = states.footprint(probe.layers)
+        # Attention's scratch memory for each pair of a new token and a context token, in a wide pass.
+        self.score_bytes = score_bytes(module, probe.layers)
         if cause := self._fault(self._after_undo, expected):
             logger.warning("This architecture cannot undo guesses (%s), so it gets none.", cause)
         self.undoes = not cause
