@@ -16,10 +16,10 @@ import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 
 from mlx_fill.configs.curves import MAC_CURVES
+from mlx_fill.configs.lru import digest
 from mlx_fill.fill import planner
 from mlx_fill.fill.filler import Fill
 from mlx_fill.fill.guess import Context
-from mlx_fill.fill.lru import digest
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.server.cli.timing.report import hardware
 from mlx_fill.server.engine.model.model import Model

@@ -47,33 +47,33 @@ Required = Annotated[Marker, Field(min_length=1)]
 Escaped = Annotated[str, Field(pattern="^[&<>\"']*$")]  # Characters that are written as XML entities.
 
 
-class _Table(BaseModel):
+class _TomlTable(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Thinking(_Table):
+class ReasoningMarkers(_TomlTable):
     open: Marker = ()
     close: Marker = ()  # Without one, reasoning runs until something else opens.
     anywhere: bool = False  # Otherwise these are ordinary text once the answer has begun.
 
 
-class Answer(_Table):
+class ContentMarkers(_TomlTable):
     open: Marker = ()
     close: Marker = ()  # Text after it is dropped, until something else opens.
     fallback: Marker = ()  # Opens a rough answer, which is used only if no other follows.
 
 
-class Citations(_Table):
+class Citations(_TomlTable):
     open: Required
     close: Annotated[Required, _holding("{sources}")]
 
 
-class Search(_Table):
+class Search(_TomlTable):
     open: Required
     separator: Required
 
 
-class Envelope(_Table):
+class Envelope(_TomlTable):
     """A JSON object that holds the name as well as the arguments."""
 
     reader: Literal["envelope"] = "envelope"
@@ -83,13 +83,13 @@ class Envelope(_Table):
     id_first: bool = False
 
 
-class Json(_Table):
+class JsonObject(_TomlTable):
     """A JSON object."""
 
     reader: Literal["json"] = "json"
 
 
-class Literals(_Table):
+class Literals(_TomlTable):
     """Bare keys and literal values, between brackets and divided by commas."""
 
     reader: Literal["literals"] = "literals"
@@ -98,7 +98,7 @@ class Literals(_Table):
     quote: Annotated[str, Field(pattern=r"^\S+$")]  # Within ' or " a backslash escapes; any other is raw.
 
 
-class TypeWords(_Table):
+class TypeWords(_TomlTable):
     """What `{type}` holds for each type of value. A type that is left out has the word `other`."""
 
     string: str
@@ -111,7 +111,7 @@ class TypeWords(_Table):
     binding: bool = True  # Whether the word decides where the schema leaves a choice.
 
 
-class Tags(_Table):
+class Tags(_TomlTable):
     """Each argument is `key`, `open`, the value between its `framing`, then `close`."""
 
     reader: Literal["tags"] = "tags"
@@ -128,13 +128,13 @@ class Tags(_Table):
     stray_text: bool = False  # Whether text between the tags is dropped, rather than breaking the call.
 
 
-class Wrapper(_Table):
+class Wrapper(_TomlTable):
     open: Spellings = ()  # An empty spelling means that the model may leave the wrapper out.
     close: Marker = ()
     per_call: bool = False  # Whether the template wraps each call, rather than all of them together.
 
 
-class Calls(_Table):
+class Calls(_TomlTable):
     """One way to write calls: in the `section`, each is `open`, its arguments, then `close`."""
 
     section: Wrapper = Wrapper()
@@ -143,7 +143,7 @@ class Calls(_Table):
     open: Annotated[Marker, _holding("{name}")] = ()
     close: Marker = ()
     escaped: Escaped = ""  # In names and keys.
-    arguments: Annotated[Envelope | Json | Literals | Tags, Field(discriminator="reader")]
+    arguments: Annotated[Envelope | JsonObject | Literals | Tags, Field(discriminator="reader")]
 
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:
@@ -154,10 +154,10 @@ class Calls(_Table):
         return self
 
 
-class Format(_Table):
+class Format(_TomlTable):
     name: str
-    reasoning: Thinking = Thinking(open=("<think>",), close=("</think>",))
-    content: Answer = Answer()
+    reasoning: ReasoningMarkers = ReasoningMarkers(open=("<think>",), close=("</think>",))
+    content: ContentMarkers = ContentMarkers()
     calls: tuple[Calls, ...] = ()
     citations: Citations | None = None
     search: Search | None = None

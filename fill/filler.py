@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
+from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.guess import Appetite, Context, Ended, Guess
 from mlx_fill.fill.guesser import Guesser
 from mlx_fill.fill.guessers import Guessers
 from mlx_fill.fill.habits import Habits
-from mlx_fill.fill.lru import Lru
-from mlx_fill.fill.probes import ProbeError, Prober
+from mlx_fill.fill.prober import ProbeError, Prober
 from mlx_fill.fill.rows import Ahead, Rows
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from mlx_fill.fill.lru import Lru
+from mlx_fill.configs.lru import Lru
 from mlx_fill.parsers.schema import argument_keys
 from mlx_fill.parsers.tools import Tool
 

@@ -10,58 +10,59 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.guess import Ended
-from mlx_fill.fill.lru import Lru
-from mlx_fill.fill.probes import ANSWER, ProbeError, Prober, Rendering
+from mlx_fill.fill.prober import ProbeError, Prober, Rendering
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.schema import Keys, argument_keys
+from mlx_fill.parsers.sentinels import CONTENT, KEY, NAME, OTHER_KEY
 from mlx_fill.parsers.tools import Tool
 
-Ids = tuple[int, ...]
-Kind = Literal["scaffold", "name", "key", "close", "turn end"]
+TokenTuple = tuple[int, ...]
+RowKind = Literal["scaffold", "name", "key", "close", "turn end"]
 
 _LONGEST_SPAN = 128  # Tokens of markup in a row; a template that writes more is doing something else.
 _MOST_KEYS = 24  # With more keys to choose from, the choice is treated as free.
-_OTHER_KEYS = ("qz", "jx")  # Stand for any key that the schema does not declare.
-_OTHER_TOOL = Tool("qzx")
+_OTHER_KEYS = (OTHER_KEY, KEY)  # Stand for any key that the schema does not declare.
+_OTHER_TOOL = Tool(NAME)
 _LETTER = re.compile(rb"[^\W\d_]|[\x80-\xff]")
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    trigger: Ids
-    emit: Ids
-    kind: Kind
+    trigger: TokenTuple
+    emit: TokenTuple
+    kind: RowKind
 
 
 @dataclass(frozen=True, slots=True)
 class _Way:
     """One legal way for the markup to go on, as far as it is fixed."""
 
-    ids: Ids
-    kind: Kind
+    ids: TokenTuple
+    kind: RowKind
 
 
 class Ahead(NamedTuple):
     """What the rows say comes next."""
 
-    ids: Ids = ()
+    ids: TokenTuple = ()
     markup: int = 0  # How many of the first ids would be the same for any tool and any keys.
 
 
-class Table:
+class RowTable:
     """The rows of one place in a call: one wherever all the legal ways agree on the next tokens."""
 
     def __init__(self, ways: Iterable[_Way], vocabulary: Vocabulary, after_value: bool = False) -> None:
-        onward: dict[Ids, list[_Way]] = {}
+        onward: dict[TokenTuple, list[_Way]] = {}
         for way in ways:
             if len(way.ids) > _LONGEST_SPAN:
                 raise ProbeError(f"the template writes over {_LONGEST_SPAN} tokens of markup in a row")
             for cut in range(1, len(way.ids) + 1):
                 onward.setdefault(way.ids[:cut], []).append(way)
-        self._rows: dict[Ids, Row] = {}
-        ahead: dict[Ids, Ids] = {}
+        self._rows: dict[TokenTuple, Row] = {}
+        ahead: dict[TokenTuple, TokenTuple] = {}
         for written, open_ways in onward.items():
             ahead[written] = _common(way.ids[len(written) :] for way in open_ways)
             # The first token after a value may have merged with the value's end.
@@ -81,7 +82,7 @@ class Table:
         self._longest = max(map(len, self._rows), default=0)
         self._last_tokens = {trigger[-1] for trigger in self._rows}
 
-    def emit(self, written: Sequence[int], only: Kind | None = None) -> Ids:
+    def emit(self, written: Sequence[int], only: RowKind | None = None) -> TokenTuple:
         if written[-1] in self._last_tokens:
             tail = tuple(written[-self._longest :])
             for start in range(len(tail)):
@@ -89,7 +90,7 @@ class Table:
                     return row.emit if only in (None, row.kind) else ()
         return ()
 
-    def rows(self, proves: Callable[[Ids], bool] = lambda _: True) -> list[Row]:
+    def rows(self, proves: Callable[[TokenTuple], bool] = lambda _: True) -> list[Row]:
         """Those that start a run, among the ones whose trigger `proves` its place to the parser."""
         firing = {trigger: row for trigger, row in self._rows.items() if row.emit and proves(trigger)}
         return [row for trigger, row in firing.items() if trigger[:-1] not in firing]
@@ -99,10 +100,10 @@ class Table:
 class Place:
     """One place in a turn: its rows under the request's schemas, and under none."""
 
-    legal: Table
-    markup: Table
+    legal: RowTable
+    markup: RowTable
 
-    def ahead(self, written: Sequence[int], only: Kind | None = None) -> Ahead:
+    def ahead(self, written: Sequence[int], only: RowKind | None = None) -> Ahead:
         ids = self.legal.emit(written, only)
         return Ahead(ids, len(_common([ids, self.markup.emit(written, only)])) if ids else 0)
 
@@ -122,9 +123,9 @@ class Rows:
         self._sample_start = len(b"".join(sample.text[: prober.call_start(sample.text)].split()))
         heads = [way for tool in tools.values() for way in self._heads(tool)]
         self.opening = Place(
-            Table(heads, vocabulary), Table(self._before_name(sample) if tools else (), vocabulary)
+            RowTable(heads, vocabulary), RowTable(self._before_name(sample) if tools else (), vocabulary)
         )
-        turn_end = Table(self._turn_ends(), vocabulary)
+        turn_end = RowTable(self._turn_ends(), vocabulary)
         self.turn_end = Place(turn_end, turn_end)
 
     def ahead(self, written: Sequence[int], position: Position, ended: Ended | None) -> Ahead:
@@ -142,11 +143,11 @@ class Rows:
         """The rows of a call to this tool, once these keys have their values."""
         tool = self._tools[name]
 
-        def table(keys: Keys) -> Table:
+        def table(keys: Keys) -> RowTable:
             try:
-                return Table(self._after(tool, keys, written), self._vocabulary, after_value=bool(written))
+                return RowTable(self._after(tool, keys, written), self._vocabulary, after_value=bool(written))
             except ProbeError:
-                return Table((), self._vocabulary)
+                return RowTable((), self._vocabulary)
 
         return self._places.fetch(
             (name, frozenset(written), written[-1:]),
@@ -185,7 +186,7 @@ class Rows:
             yield from self._closes(tool, last)
 
     def _fixed(
-        self, tool: Tool, keys: Sequence[str], other_keys: Sequence[str], kind: Kind
+        self, tool: Tool, keys: Sequence[str], other_keys: Sequence[str], kind: RowKind
     ) -> Iterator[_Way]:
         """The tokens of the markup before the last key's value that a second probe does not change."""
         real, gap = self._prober.call(tool, keys), len(keys) - 1
@@ -224,8 +225,8 @@ class Rows:
             yield from (_Way(ids, "close") for ids in runs)
 
     def _turn_ends(self) -> Iterator[_Way]:
-        def closing(text: bytes) -> Ids:
-            after = text.find(ANSWER.encode()) + len(ANSWER)
+        def closing(text: bytes) -> TokenTuple:
+            after = text.find(CONTENT.encode()) + len(CONTENT)
             ids = [token for token, start, _ in self._prober.tokenise(text) if start >= after]
             # Until a control token is written, the markup could be the model's prose.
             first = next(
@@ -239,7 +240,9 @@ class Rows:
             for tool in list(self._tools.values())[:1]:
                 yield _Way(_common([ids, closing(self._prober.answer_and_call(tool))]), "turn end")
 
-    def _runs(self, real: Rendering, low: int, high: int, names: Sequence[str], first: bool) -> list[Ids]:
+    def _runs(
+        self, real: Rendering, low: int, high: int, names: Sequence[str], first: bool
+    ) -> list[TokenTuple]:
         """The whole tokens between two offsets, broken at each counter."""
         if first:
             low = max(low, self._prober.call_start(real.text))
@@ -261,7 +264,7 @@ class Rows:
                     runs[-1].append(token)
         return [*map(self._settled, map(tuple, runs[:-1])), tuple(runs[-1])]
 
-    def _settled(self, ids: Ids) -> Ids:
+    def _settled(self, ids: TokenTuple) -> TokenTuple:
         """Drop last tokens that could merge with what the model writes next, as ` "` does in ` "/`."""
         for start in range(max(0, len(ids) - 4), len(ids)):
             control = not self._vocabulary.control_ids.isdisjoint(ids[start:])
@@ -270,11 +273,11 @@ class Rows:
         return ids
 
 
-def _has_letter(ids: Ids, vocabulary: Vocabulary) -> bool:
+def _has_letter(ids: TokenTuple, vocabulary: Vocabulary) -> bool:
     return _LETTER.search(vocabulary.spell(ids)) is not None
 
 
-def _common(runs: Iterable[Ids]) -> Ids:
+def _common(runs: Iterable[TokenTuple]) -> TokenTuple:
     return tuple(os.path.commonprefix(list(runs)))
 
 

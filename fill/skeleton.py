@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mlx_fill.fill.lru import Lru
-from mlx_fill.fill.probes import ProbeError, Prober
+from mlx_fill.configs.lru import Lru
+from mlx_fill.fill.prober import ProbeError, Prober
 from mlx_fill.parsers.tools import Tool
 
 

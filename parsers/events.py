@@ -44,7 +44,7 @@ class CallEnd:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class CitedResult:
     """One result of one call. A request's documents are the results of call 0."""
 
     call: int
@@ -58,7 +58,7 @@ class Citation:
     start: int
     end: int
     text: str
-    sources: tuple[Source, ...]
+    sources: tuple[CitedResult, ...]
     in_reasoning: bool
 
 

@@ -16,24 +16,24 @@ from mlx_fill.parsers.events import (
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ParsedCall:
     name: str
     arguments: str  # A JSON object.
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class ParsedMessage:
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()  # The complete ones.
+    calls: tuple[ParsedCall, ...] = ()  # The complete ones.
     citations: tuple[Citation, ...] = ()
     search_queries: tuple[str, ...] = ()
 
 
-def collect(events: Iterable[Event]) -> Message:
+def collect(events: Iterable[Event]) -> ParsedMessage:
     content: list[str] = []
     reasoning: list[str] = []
-    calls: list[Call] = []
+    calls: list[ParsedCall] = []
     citations: list[Citation] = []
     queries: list[str] = []
     name = ""
@@ -49,9 +49,9 @@ def collect(events: Iterable[Event]) -> Message:
             case ArgumentsDelta():
                 arguments.append(event.text)
             case CallEnd(complete=True):
-                calls.append(Call(name, "".join(arguments)))
+                calls.append(ParsedCall(name, "".join(arguments)))
             case Citation():
                 citations.append(event)
             case SearchQuery():
                 queries.append(event.text)
-    return Message("".join(content), "".join(reasoning), tuple(calls), tuple(citations), tuple(queries))
+    return ParsedMessage("".join(content), "".join(reasoning), tuple(calls), tuple(citations), tuple(queries))

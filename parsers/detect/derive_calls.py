@@ -14,21 +14,19 @@ from pydantic import ValidationError
 
 from mlx_fill.configs.format import Calls, Format
 from mlx_fill.parsers.detect.derive_prose import without_markers
-from mlx_fill.parsers.detect.probes import (
+from mlx_fill.parsers.detect.probes import PAIR, Probes, call
+from mlx_fill.parsers.detect.spans import TAG, atoms, between, shared_end, shared_start
+from mlx_fill.parsers.sentinels import (
     KEY,
     NAME,
     OTHER_KEY,
     OTHER_NAME,
     OTHER_VALUE,
-    PAIR,
     VALUE,
-    Probes,
-    call,
 )
-from mlx_fill.parsers.detect.spans import TAG, atoms, between, shared_end, shared_start
 
-_Table = dict[str, Any]
-_Render = Callable[[_Table], str]  # Gives the skeleton of one call with these arguments.
+_Toml = dict[str, Any]
+_Render = Callable[[_Toml], str]  # Gives the skeleton of one call with these arguments.
 _OBJECT = re.compile(
     rf"""("?)\{{\s*\\?["']{KEY}\\?["']\s*:\s*\\?["']{VALUE}.*?{OTHER_VALUE}\\?["']\s*\}}\1""", re.DOTALL
 )
@@ -40,12 +38,12 @@ _SAMPLES = (("number", 7), ("boolean", True), ("null", None), ("object", PAIR), 
 
 @dataclass(frozen=True, slots=True)
 class _Proposal:
-    arguments: _Table
+    arguments: _Toml
     body: re.Pattern[str]  # Matches what this reader reads of one call.
 
 
 def derive_calls(probes: Probes, prose: Format) -> Iterator[Calls]:
-    def render(arguments: _Table) -> str:
+    def render(arguments: _Toml) -> str:
         return _skeleton(probes.oracle.reply([call(arguments)]) or "", prose)
 
     one, two = (_skeleton(reply, prose) for reply in (probes.one, probes.two))
@@ -82,7 +80,7 @@ def _skeleton(reply: str, prose: Format) -> str:
     return re.sub(rf"({TAG})|\w*\d\w*", lambda match: match[1] or "{id}", reply[:stop]).rstrip()
 
 
-def _around(proposal: _Proposal, text: str, prompt: str) -> _Table:
+def _around(proposal: _Proposal, text: str, prompt: str) -> _Toml:
     """Divide what stands before, between and after the calls' arguments among the markers."""
     gaps = proposal.body.split(text)[:: proposal.body.groups + 1]
     enveloped = proposal.arguments["reader"] == "envelope"
@@ -104,7 +102,7 @@ def _around(proposal: _Proposal, text: str, prompt: str) -> _Table:
     is_list = section_open.rstrip().endswith("[") and section_close.lstrip().startswith("]")
     if is_list:
         section_open, section_close = section_open.rstrip()[:-1], section_close.lstrip()[1:]
-    table: _Table = {"arguments": proposal.arguments, "listed": is_list, "separator": separator}
+    table: _Toml = {"arguments": proposal.arguments, "listed": is_list, "separator": separator}
     if not enveloped:
         table |= {"open": _marker(opening + named + rest), "close": _marker(closing)}
     elif opening.strip() or closing.strip():
@@ -165,7 +163,7 @@ def _tags(one: str, render: _Render) -> Iterator[_Proposal]:
         after_key, after_value = after_key[:-1], after_value[1:]
     key, close = before_key + KEY + after_key.rstrip(), after_value.lstrip()
     words = _type_words(render)
-    table: _Table = {
+    table: _Toml = {
         "reader": "tags",
         "key": _marker(_typed(key, words)),
         "close": _marker(close),

@@ -2,9 +2,15 @@
 
 import re
 
-from mlx_fill.configs.format import Answer, Format, Thinking
-from mlx_fill.parsers.detect.probes import CONTENT, NAME, OTHER_VALUE, REASONING, Probes
+from mlx_fill.configs.format import ContentMarkers, Format, ReasoningMarkers
+from mlx_fill.parsers.detect.probes import Probes
 from mlx_fill.parsers.detect.spans import TAG, atoms, between, shared_start
+from mlx_fill.parsers.sentinels import (
+    CONTENT,
+    NAME,
+    OTHER_VALUE,
+    REASONING,
+)
 
 _OPEN_THOUGHT = re.compile(r"([<\[◁]\|?)([\w:]*(?:think|thought|reason)\w*\|?[>\]▷])\s*$", re.IGNORECASE)
 
@@ -21,7 +27,7 @@ def derive_prose(probes: Probes) -> Format:
     closers = _markers_of(tail)
     after_call = probes.one.partition(OTHER_VALUE)[2]
     count = int(bool(lead) and len(closers) > 1 and closers[0] not in after_call)
-    content = Answer(open=(lead,) if lead else (), close=closers[:count])
+    content = ContentMarkers(open=(lead,) if lead else (), close=closers[:count])
     # A template may go on to open the next turn, and after a call it may do only that.
     end = tuple(marker for marker in closers[count : count + 2] if marker not in reasoning.open)
     return Format(name="derived", reasoning=reasoning, content=content, end=end)
@@ -45,8 +51,8 @@ def _turn_of_messages(probes: Probes) -> Format | None:
         ends += [user for user in [header.replace("assistant", "user")] if user != header]
     return Format(
         name="derived",
-        reasoning=Thinking(open=(opening.strip(),), close=(close,), anywhere=True),
-        content=Answer(open=(lead.strip(),), close=(close,)),
+        reasoning=ReasoningMarkers(open=(opening.strip(),), close=(close,), anywhere=True),
+        content=ContentMarkers(open=(lead.strip(),), close=(close,)),
         skip=(header,),
         end=tuple(ends),
     )
@@ -67,11 +73,11 @@ def _markers_of(tail: str) -> tuple[str, ...]:
     return tuple(piece for piece in pieces if re.match(TAG, piece))
 
 
-def _reasoning(probes: Probes) -> Thinking | None:
+def _reasoning(probes: Probes) -> ReasoningMarkers | None:
     shown = [reply for reply in (probes.thinking, probes.thinking_call) if REASONING in reply]
     if not shown:
         opened = _OPEN_THOUGHT.search(probes.prompt)
-        return opened and Thinking(open=(opened[0].strip(),), close=(f"{opened[1]}/{opened[2]}",))
+        return opened and ReasoningMarkers(open=(opened[0].strip(),), close=(f"{opened[1]}/{opened[2]}",))
     # The close is what follows reasoning whatever comes next, less what opens that when there is none.
     follows = [between(reply, REASONING, CONTENT if CONTENT in reply else NAME) for reply in shown]
     close = shared_start(follows[0], follows[-1]).strip()
@@ -89,4 +95,4 @@ def _reasoning(probes: Probes) -> Thinking | None:
     if not opening.rstrip()[-1:].isalnum():  # Whitespace matters only where it ends a word.
         opening = opening.rstrip()
     is_bounded = opening.strip() and (close or content_open)
-    return Thinking(open=(opening,), close=(close,) if close else ()) if is_bounded else None
+    return ReasoningMarkers(open=(opening,), close=(close,) if close else ()) if is_bounded else None

@@ -7,9 +7,13 @@ from typing import Self
 from mlx_fill.configs.format import Calls, Format, Tags
 from mlx_fill.parsers.detect.derive_calls import derive_calls
 from mlx_fill.parsers.detect.derive_prose import derive_prose
-from mlx_fill.parsers.detect.probes import NAME, PERFECT, VALUE, Probes
+from mlx_fill.parsers.detect.probes import PERFECT, Probes
 from mlx_fill.parsers.oracle import Oracle
 from mlx_fill.parsers.read.markers import Markers, opener
+from mlx_fill.parsers.sentinels import (
+    NAME,
+    VALUE,
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,17 +5,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_fill.configs.format import Format
-from mlx_fill.parsers.message import Message
+from mlx_fill.parsers.message import ParsedMessage
 from mlx_fill.parsers.oracle import Oracle
 from mlx_fill.parsers.read.parser import parse
 from mlx_fill.parsers.schema import type_of
+from mlx_fill.parsers.sentinels import (
+    CONTENT,
+    KEY,
+    NAME,
+    OTHER_KEY,
+    OTHER_NAME,
+    OTHER_VALUE,
+    REASONING,
+    VALUE,
+)
 from mlx_fill.parsers.tools import Tool, ToolCall
-
-# Words that no template holds. They have no digits, which mark ids, and the keys are in sorted order.
-NAME, OTHER_NAME = "quillon_probe", "xebec_probe"
-KEY, OTHER_KEY = "jackstay", "vang"
-VALUE, OTHER_VALUE = "Fothering", "Bumkins"
-CONTENT, REASONING = "Gudgeon.", "Pintle."
 
 
 def call(arguments: Mapping[str, Any], name: str = NAME) -> ToolCall:
@@ -57,7 +61,7 @@ class Probes:
         if not any(m.content == CONTENT for m in self._readings(self.plain, format)):
             return False
         if REASONING in self.thinking:
-            return Message(CONTENT, REASONING) in self._readings(self.thinking, format)
+            return ParsedMessage(CONTENT, REASONING) in self._readings(self.thinking, format)
         if REASONING in self.thinking_call:
             return any(m.reasoning == REASONING for m in self._readings(self.thinking_call, format))
         return True
@@ -73,7 +77,7 @@ class Probes:
             for message in self._readings(reply, format, tools)
         )
 
-    def _readings(self, reply: str, format: Format, tools: Sequence[Tool] = ()) -> list[Message]:
+    def _readings(self, reply: str, format: Format, tools: Sequence[Tool] = ()) -> list[ParsedMessage]:
         """A past turn need not open as the prompt does, so the reply may or may not follow on from it."""
         tools = tools or [Tool(NAME)]
         closed = "".join(format.reasoning.close[:1])

@@ -7,8 +7,8 @@ from typing import Any
 
 from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags
 from mlx_fill.parsers.detect.spans import TAG
+from mlx_fill.parsers.read.call_writer import quoted
 from mlx_fill.parsers.read.markers import SLOT
-from mlx_fill.parsers.read.writer import quoted
 from mlx_fill.parsers.schema import type_of
 from mlx_fill.parsers.tools import ToolCall
 

@@ -9,10 +9,10 @@ from llguidance.gbnf_to_lark import GbnfToLarkError, any_to_lark
 from mlx_fill.parsers.grammar.compiler import is_too_hard
 from mlx_fill.parsers.grammar.lark import EMPTY, Unenforceable, either, literal
 
-Syntax = Literal["regex", "grammar", "choice"]
+Notation = Literal["regex", "grammar", "choice"]
 
 
-def given_grammar(syntax: Syntax, texts: Sequence[str]) -> str:
+def given_grammar(syntax: Notation, texts: Sequence[str]) -> str:
     """Raises `Unenforceable`. A `grammar` is in GBNF or llguidance's Lark."""
     if syntax == "choice":
         return either(f"/{literal(text)}/" if text else EMPTY for text in texts)

@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from mlx_fill.parsers.grammar.compiler import compiles
 from mlx_fill.parsers.grammar.lark import ANY, either, literal
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
-from mlx_fill.parsers.read.tags import entities
+from mlx_fill.parsers.read.tag_reader import entities
 
 _DATE = (
     r"[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"

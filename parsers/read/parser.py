@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from mlx_fill.configs.format import Format, Thinking
+from mlx_fill.configs.format import Format, ReasoningMarkers
 from mlx_fill.parsers.events import (
     ArgumentsDelta,
     CallEnd,
@@ -16,13 +16,13 @@ from mlx_fill.parsers.events import (
     Section,
     Text,
 )
-from mlx_fill.parsers.message import Message, collect
+from mlx_fill.parsers.message import ParsedMessage, collect
 from mlx_fill.parsers.read.stops import Stops
-from mlx_fill.parsers.read.syntax import Mode, compile_syntax
-from mlx_fill.parsers.read.turn import Turn
+from mlx_fill.parsers.read.syntax import ProseMode, compile_syntax
+from mlx_fill.parsers.read.turn_reader import TurnReader
 from mlx_fill.parsers.tools import Tool
 
-_RAW = Format(name="raw", reasoning=Thinking())
+_RAW = Format(name="raw", reasoning=ReasoningMarkers())
 # What opens an assistant's turn, in the templates that put no marker of a format there.
 _TURN_HEADER = re.compile(
     r"(?:\s|<[^<>\s]*>|\[/?[A-Z_|]+\]|\[\|\w+\|\]|[^\w\s]\S{0,8}ai\n"
@@ -57,7 +57,9 @@ class Parser:
         self._finished = False
         self._past_calls = self._past_completed = 0  # The prompt's own, which are not the reply's.
         by_name = {tool.name: tool for tool in tools}
-        self._turn = Turn(self._syntax, by_name, in_reasoning and bool(format), trim and bool(format), by_key)
+        self._turn = TurnReader(
+            self._syntax, by_name, in_reasoning and bool(format), trim and bool(format), by_key
+        )
         self._steps = self._turn.run()
         if format and prompt_tail:
             self._start_after(self._syntax.alphabet.encode(prompt_tail))
@@ -132,7 +134,7 @@ class Parser:
         turn, syntax = self._turn, self._syntax
         for end in syntax.ends.whole.finditer(tail):
             tail = end.string[end.end() :]
-        marker = syntax.prose[Mode.DROPPED].growing.search(tail)
+        marker = syntax.prose[ProseMode.DROPPED].growing.search(tail)
         start = marker.start() if marker and not tail[: marker.start()].endswith("`") else len(tail)
         turn.channel.write(_TURN_HEADER.sub("", syntax.alphabet.decode(tail[:start]), count=1))
         turn.in_prompt = True
@@ -155,7 +157,7 @@ def parse(
     prompt_tail: str = "",
     in_reasoning: bool = False,
     truncated: bool = False,
-) -> Message:
+) -> ParsedMessage:
     """Read a whole reply."""
     parser = Parser(format, tools, prompt_tail=prompt_tail, in_reasoning=in_reasoning)
     return collect(parser.feed(text) + parser.finish(truncated))

@@ -2,7 +2,7 @@
 
 import re
 
-from mlx_fill.parsers.events import Citation, Event, Reasoning, Source, Text
+from mlx_fill.parsers.events import Citation, CitedResult, Event, Reasoning, Text
 
 _QUOTING = re.compile(r'`+|~+|[\n"“”]|[^`~\n"“”]+')
 _SOURCES = re.compile(r"(\d{1,9})\s*:\s*\[([^\]]*)\]")
@@ -102,7 +102,9 @@ class Channel:
         text, self._span = "".join(self._span or ()), None
         self._flush()
         groups = _SOURCES.findall(sources) if ":" in sources else [("0", sources)]
-        cited = tuple(Source(int(call), int(n)) for call, results in groups for n in _NUMBER.findall(results))
+        cited = tuple(
+            CitedResult(int(call), int(n)) for call, results in groups for n in _NUMBER.findall(results)
+        )
         self._events.append(
             Citation(self._length - len(text), self._length, text, cited, self._kind is Reasoning)
         )

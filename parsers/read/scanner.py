@@ -10,7 +10,7 @@ from typing import TypeVar
 from mlx_fill.parsers.read.markers import Found, Markers
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
@@ -78,7 +78,7 @@ class Scanner:
     def skip_rest(self) -> None:
         self._at = len(self._text)
 
-    def until(self, markers: Markers, sink: Sink) -> Step[Found | None]:
+    def until(self, markers: Markers, sink: Sink) -> Reading[Found | None]:
         """Hand over text up to the next marker, and stop before it. None at the end of the input."""
         while True:
             match = (markers.whole if self.ended else markers.growing).search(self._text, self._at)
@@ -90,7 +90,7 @@ class Scanner:
                 return None
             yield
 
-    def peek(self, markers: Markers) -> Step[Found | None]:
+    def peek(self, markers: Markers) -> Reading[Found | None]:
         """The marker that stands here, if any."""
         while markers:
             match = markers.growing.match(self._text, self._at)
@@ -103,12 +103,12 @@ class Scanner:
             yield
         return None
 
-    def take(self, markers: Markers) -> Step[Found | None]:
+    def take(self, markers: Markers) -> Reading[Found | None]:
         if found := (yield from self.peek(markers)):
             self._at += len(found.text)
         return found
 
-    def run(self, characters: re.Pattern[str] = _SPACE, sink: Sink = len) -> Step[str]:
+    def run(self, characters: re.Pattern[str] = _SPACE, sink: Sink = len) -> Reading[str]:
         """Hand over a run of `characters`. Gives the character after it, or "" at the end of the input."""
         while True:
             if match := characters.match(self._text, self._at):
@@ -120,7 +120,7 @@ class Scanner:
                 return ""
             yield
 
-    def finished(self) -> Step[bool]:
+    def finished(self) -> Reading[bool]:
         """Pass over whitespace, and tell whether the model chose to stop there."""
         return not (yield from self.run()) and not self.truncated
 

@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-Piece = tuple[str, bool]  # Text, and whether it is a control token.
+_FedText = tuple[str, bool]  # Text, and whether it is a control token.
 # Whether a stop counts where the reader stands, given the text ahead and whether that is all there will be.
 # None asks for more text.
-Counts = Callable[[str, str, bool], bool | None]
+StopTest = Callable[[str, str, bool], bool | None]
 
 _AHEAD = 256  # More than any marker's length.
 
@@ -15,7 +15,7 @@ class Stops:
     """Passes on to `read` the text that is known to stand before any stop."""
 
     def __init__(
-        self, stops: Sequence[str], keep: bool, read: Callable[[str, bool], None], counts: Counts
+        self, stops: Sequence[str], keep: bool, read: Callable[[str, bool], None], counts: StopTest
     ) -> None:
         self.matched: str | None = None
         self.held = ""
@@ -23,7 +23,7 @@ class Stops:
         self._keep = keep
         self._read = read
         self._counts = counts
-        self._pieces: deque[Piece] = deque()
+        self._pieces: deque[_FedText] = deque()
         self._cleared = 0  # No stop that counts begins in this much of the held text.
 
     def feed(self, text: str, special: bool, last: bool = False) -> None:

@@ -9,12 +9,12 @@ from pydantic import BaseModel
 
 from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags, Wrapper
 from mlx_fill.parsers.read.alphabet import Alphabet
-from mlx_fill.parsers.read.literals import JSON, LiteralSyntax
+from mlx_fill.parsers.read.literal_reader import JSON, LiteralSyntax
 from mlx_fill.parsers.read.markers import Markers, opener, through
-from mlx_fill.parsers.read.tags import TagSyntax
+from mlx_fill.parsers.read.tag_reader import TagSyntax
 
 
-class Mode(Enum):
+class ProseMode(Enum):
     FRESH = auto()  # Content, before its first word.
     CONTENT = auto()
     REASONING = auto()
@@ -27,7 +27,7 @@ class Mode(Enum):
 _FENCED = Calls(section=Wrapper(open=("``` json", "``` JSON", "```"), close=("```",)), arguments=Envelope())
 
 
-class Form:
+class CallForm:
     """One way to write calls."""
 
     def __init__(self, calls: Calls, ends: Iterable[str], others: Iterable[str] = ()) -> None:
@@ -78,8 +78,8 @@ class Syntax:
         self.format = format = self._encoded(format)
         reasoning, content, cite, search = format.reasoning, format.content, format.citations, format.search
         parts = [*format.skip, *reasoning.open, *reasoning.close, *content.open]
-        self.forms = [Form(calls, format.end, parts) for calls in format.calls if has_tools]
-        self.fenced = Form(_FENCED, format.end)
+        self.forms = [CallForm(calls, format.end, parts) for calls in format.calls if has_tools]
+        self.fenced = CallForm(_FENCED, format.end)
 
         openers = [marker for form in self.forms for marker in form.openers]
         named = [marker for form in self.forms for marker in form.named_openers]
@@ -90,13 +90,13 @@ class Syntax:
         answer = {"content_end": content.close, "bare": [form.bare for form in self.forms], **cited}
         in_content = always | answer | (thinking if reasoning.anywhere else {})
         between = always | thinking | others
-        by_mode: dict[Mode, dict[str, Any]] = {
-            Mode.FRESH: between | answer | {"call": [*openers, *named]},
-            Mode.CONTENT: in_content,
-            Mode.REASONING: between | cited,
-            Mode.FALLBACK: between,
-            Mode.SEARCH: between | {"separator": search.separator if search else ()},
-            Mode.DROPPED: between,
+        by_mode: dict[ProseMode, dict[str, Any]] = {
+            ProseMode.FRESH: between | answer | {"call": [*openers, *named]},
+            ProseMode.CONTENT: in_content,
+            ProseMode.REASONING: between | cited,
+            ProseMode.FALLBACK: between,
+            ProseMode.SEARCH: between | {"separator": search.separator if search else ()},
+            ProseMode.DROPPED: between,
         }
         self.prose = {mode: Markers(**kinds) for mode, kinds in by_mode.items()}
         self.turn = Markers(end=format.end, call=openers)

@@ -11,7 +11,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.format import Format, known_formats, load_format
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.detect import Detection, detect_format
-from mlx_fill.parsers.message import Message, collect
+from mlx_fill.parsers.message import ParsedMessage, collect
 from mlx_fill.parsers.read.markers import opener
 from mlx_fill.server.cli.tools_file import read_tools
 from mlx_fill.server.models.template_file import read_template
@@ -73,7 +73,7 @@ def _opened(prompt: str, format: Format, output: str) -> str:
     return next((marker for marker in markers if marker and prompt.rstrip().endswith(marker.strip())), "")
 
 
-def _as_json(message: Message) -> dict[str, Any]:
+def _as_json(message: ParsedMessage) -> dict[str, Any]:
     reply = {
         "role": "assistant",
         "content": message.content or None,

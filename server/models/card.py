@@ -11,11 +11,11 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_json
 from mlx_fill.configs.format import known_formats, load_format
 from mlx_fill.configs.settings import ModelSettings
-from mlx_fill.fill.probes import ANSWER
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.detect import Detection, detect_format
 from mlx_fill.parsers.detect.spans import between
 from mlx_fill.parsers.detect.spelling import format_of_tokens
+from mlx_fill.parsers.sentinels import CONTENT, REASONING
 from mlx_fill.server.models.template_file import read_template, shipped_template
 from mlx_fill.server.models.tokenizer import read_vocabulary
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
@@ -24,7 +24,6 @@ from mlx_fill.server.values.generation import Sampling
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
 _UNSTATED_CONTEXT = 32_768
-_THOUGHT = "Pondering"
 # Stands in where a model has none, so that probes find no markup. No request is rendered with it.
 _NO_TEMPLATE = "{# none #}{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -104,15 +103,15 @@ class ModelCard:
             eos += [ids] if isinstance(ids, int) else ids or []
         oracle = self.template.oracle(self.template.thinking.on)
         # A template may put its markers together from parts, so that only its output shows them.
-        markup = self.template.source + oracle.prompt + (oracle.reply([EXAMPLE], reasoning=_THOUGHT) or "")
+        markup = self.template.source + oracle.prompt + (oracle.reply([EXAMPLE], reasoning=REASONING) or "")
         vocabulary = read_vocabulary(self.tokenizer, markup, eos, width)
-        reply = oracle.reply(content=ANSWER, reasoning=_THOUGHT) or ""
+        reply = oracle.reply(content=CONTENT, reasoning=REASONING) or ""
         # In a turn of several messages, the token that closes each of them does not end the turn.
-        within = set(vocabulary.encode(between(reply, _THOUGHT, ANSWER)))
+        within = set(vocabulary.encode(between(reply, REASONING, CONTENT)))
         if turn_ends := vocabulary.eos - within:
             vocabulary.eos = turn_ends
         # Configs often list only the base model's EOS, which a chat turn never reaches.
-        closing = [token for token in vocabulary.encode(reply.partition(ANSWER)[2]) if token not in within]
+        closing = [token for token in vocabulary.encode(reply.partition(CONTENT)[2]) if token not in within]
         if vocabulary.eos.isdisjoint(closing):
             controls = [token for token in closing if token in vocabulary.control_ids]
             vocabulary.eos |= set(controls[-1:])

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlx_fill.fill.lru import Lru, digest
+from mlx_fill.configs.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.prompt import wording

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from mlx_fill.fill.lru import Lru
+from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.vocabulary import Vocabulary
 
 T = TypeVar("T")

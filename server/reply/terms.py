@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 
 from mlx_fill.configs.format import Format
-from mlx_fill.fill.lru import Lru, digest
+from mlx_fill.configs.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.grammar.landmarks import Landmarks
 from mlx_fill.parsers.grammar.lark import ANY, Unenforceable
-from mlx_fill.parsers.grammar.turn import TurnGrammar
+from mlx_fill.parsers.grammar.turn_grammar import TurnGrammar
+from mlx_fill.parsers.sentinels import CONTENT, REASONING
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.reply.constraint import Ban, Constraint, Grammar, Phase, ReasoningTerms, Terms
@@ -19,7 +20,6 @@ from mlx_fill.server.values.conversation import AnswerGrammar, AnswerSchema, Con
 
 _GRAMMARS = 64
 _GRAMMAR_CHARACTERS = 2_000_000  # Compiled, each takes about 100 bytes.
-_THOUGHT = "Pondering"
 
 
 class Constraints:
@@ -29,13 +29,13 @@ class Constraints:
         self._lexicon = Lexicon(vocabulary, grammar.spellings)
         self._compiled: Lru[Grammar] = Lru(_GRAMMAR_CHARACTERS, _weight, _GRAMMARS)
         # Every format has reasoning markers, so only the template tells whether this model uses them.
-        sample = template.oracle(template.thinking.on).reply(content="Yes.", reasoning=_THOUGHT) or ""
+        sample = template.oracle(template.thinking.on).reply(content=CONTENT, reasoning=REASONING) or ""
         markers = [marker.strip() for marker in (*format.reasoning.open, *format.reasoning.close)]
         self._thinks = bool(format.reasoning.open) and any(
             m in template.source or m in sample for m in markers
         )
         self._closes = [marker.strip() for marker in format.reasoning.close]
-        gap = re.search(rf"{_THOUGHT}(\s*)", sample)
+        gap = re.search(rf"{re.escape(REASONING)}(\s*)", sample)
         closer = next(iter((*self._closes, *format.content.open)), "")
         self._closer = grammar.spell((gap[1] if gap and closer else "") + closer).encode()
 

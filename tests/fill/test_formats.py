@@ -10,6 +10,12 @@ from mlx_fill.configs.format import known_formats
 from mlx_fill.fill.filler import Fill, Plan
 from mlx_fill.fill.guess import Appetite, Context
 from mlx_fill.parsers import Parser
+from mlx_fill.parsers.sentinels import (
+    KEY,
+    OTHER_KEY,
+    OTHER_VALUE,
+    VALUE,
+)
 from mlx_fill.parsers.tools import ToolCall
 from tests.support.cards import format_card, make_card, markers_in, shared_templates, shared_text
 from tests.support.serving import generate, scripted_backend
@@ -77,7 +83,11 @@ def test_fill_never_raises_on_calls_that_are_cut_and_spliced(name):
     )
     fill, guessed = Fill(vocabulary, "all"), 0
     plan = fill.plan("key", card.template.oracle, tools)
-    arguments = [ARGUMENTS, {"qz": 1, "": "é🌊", "Qzv": [{"a": None}]}, {"note": "9" * 20, "jx": "Jxw"}]
+    arguments = [
+        ARGUMENTS,
+        {KEY: 1, "": "é🌊", VALUE: [{"a": None}]},
+        {"note": "9" * 20, OTHER_KEY: OTHER_VALUE},
+    ]
     ids = vocabulary.encode("".join(oracle.reply([ToolCall("", "save_note", each)]) for each in arguments))
     for _ in range(60):
         parser, filler = (

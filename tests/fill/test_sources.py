@@ -14,7 +14,7 @@ from mlx_fill.fill.guess import Appetite, Context
 from mlx_fill.fill.guessers import Guessers
 from mlx_fill.fill.habits import Habits
 from mlx_fill.fill.library import Library
-from mlx_fill.fill.probes import Prober
+from mlx_fill.fill.prober import Prober
 from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import ToolCall

@@ -6,8 +6,8 @@ import random
 import pytest
 from cohere_melody import PyFilter, PyFilterOptions
 
-from mlx_fill.parsers.events import Citation, Source
-from mlx_fill.parsers.message import Message
+from mlx_fill.parsers.events import Citation, CitedResult
+from mlx_fill.parsers.message import ParsedMessage
 from mlx_fill.parsers.tools import Tool
 from tests.parsers.support import calls_of, read, written
 from tests.parsers.test_round_trip import value
@@ -48,7 +48,7 @@ def by_melody(name, text):
             c.start_index,
             c.end_index,
             c.text,
-            tuple(Source(s.tool_call_index, n) for s in c.sources for n in s.tool_result_indices),
+            tuple(CitedResult(s.tool_call_index, n) for s in c.sources for n in s.tool_result_indices),
             c.is_thinking,
         )
         for result in results
@@ -78,14 +78,16 @@ def test_generated_outputs_agree_with_melody(name):
 
 
 def test_text_after_the_answer_is_dropped():
-    assert read("cohere_cmd4", "a<|START_RESPONSE|>b<|END_RESPONSE|>c", in_reasoning=True) == Message(
+    assert read("cohere_cmd4", "a<|START_RESPONSE|>b<|END_RESPONSE|>c", in_reasoning=True) == ParsedMessage(
         "b", "a"
     )
 
 
 def test_an_unclosed_citation_keeps_its_text_and_ends_with_its_section():
     message = read("cohere_cmd3", "<|START_THINKING|><co>a<|END_THINKING|>b <co>c</co: 1:[2]> <co>d")
-    assert message == Message("b c d", "a", citations=(Citation(2, 3, "c", (Source(1, 2),), False),))
+    assert message == ParsedMessage(
+        "b c d", "a", citations=(Citation(2, 3, "c", (CitedResult(1, 2),), False),)
+    )
 
 
 def test_an_empty_json_leaf_is_null():
@@ -100,12 +102,12 @@ def test_an_empty_json_leaf_is_null():
     [
         (
             "Relevant Documents: 0\nCited Documents: 0\nAnswer: a\nGrounded answer: Answer: b",
-            Message("Answer: b"),
+            ParsedMessage("Answer: b"),
         ),
-        ("Relevant Documents: None\nAnswer: a", Message("a")),
-        ("Plan: a\nReflection: b\nGrounded answer: c", Message("c", "a\nb")),
-        ("My Plan: Action: none", Message("My Plan: Action: none")),
-        ("Search: ebb tide ||| flood\nCork|||", Message(search_queries=("ebb tide", "flood", "Cork"))),
+        ("Relevant Documents: None\nAnswer: a", ParsedMessage("a")),
+        ("Plan: a\nReflection: b\nGrounded answer: c", ParsedMessage("c", "a\nb")),
+        ("My Plan: Action: none", ParsedMessage("My Plan: Action: none")),
+        ("Search: ebb tide ||| flood\nCork|||", ParsedMessage(search_queries=("ebb tide", "flood", "Cork"))),
     ],
 )
 def test_legacy_sections_open_with_words(text, expected):

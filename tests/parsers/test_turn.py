@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from mlx_fill.configs.format import Answer, Format
+from mlx_fill.configs.format import ContentMarkers, Format
 from mlx_fill.parsers import Parser, parse
 from mlx_fill.parsers.detect.spans import TAG
 from mlx_fill.parsers.events import Position, Section, Text
-from mlx_fill.parsers.message import Message, collect
+from mlx_fill.parsers.message import ParsedMessage, collect
 from mlx_fill.parsers.read.syntax import strings_of
 from tests.parsers.support import FORMATS, TOOLS, calls_of, read, stream, written
 
@@ -33,11 +33,11 @@ def test_only_what_could_begin_a_marker_is_held_back():
 
 
 def test_raw_text_is_left_as_it_is():
-    assert read(None, f" <think>{CALL}\n") == Message(f" <think>{CALL}\n")
+    assert read(None, f" <think>{CALL}\n") == ParsedMessage(f" <think>{CALL}\n")
 
 
 def test_whitespace_is_kept_on_request():
-    assert read("hermes", "<think>\na\n</think>\n\nb\n", trim=False) == Message("\n\nb\n", "\na\n")
+    assert read("hermes", "<think>\na\n</think>\n\nb\n", trim=False) == ParsedMessage("\n\nb\n", "\na\n")
 
 
 def test_text_on_both_sides_of_a_call_stays_apart():
@@ -53,41 +53,41 @@ def test_a_call_in_reasoning_that_closes_is_a_draft(draft):
 def test_calls_in_reasoning_are_real_only_if_the_model_ends_the_turn_there():
     text = f"Both.\n{CALL}\n{CALL}"
     assert calls_of(read("qwen_xml", text, in_reasoning=True)) == [CORK, CORK]
-    assert read("qwen_xml", text, in_reasoning=True, truncated=True) == Message(reasoning=text)
+    assert read("qwen_xml", text, in_reasoning=True, truncated=True) == ParsedMessage(reasoning=text)
 
 
 @pytest.mark.parametrize("text", [f"Like so:\n```xml\n{CALL}\n```", f"Write `{CALL}` for that."])
 def test_a_call_in_code_is_an_example(text):
-    assert read("qwen_xml", text) == Message(text)
+    assert read("qwen_xml", text) == ParsedMessage(text)
 
 
 @pytest.mark.parametrize(
     ("name", "tail", "text", "expected"),
     [
-        ("hermes", HEADER, "\n<think>a</think>b", Message("b", "a")),
-        ("hermes", HEADER + "<think>\n", "\na</think>b", Message("b", "a")),
-        ("hermes", HEADER + "<think>\n", "<think>a</think>b", Message("b", "a")),
-        ("hermes", HEADER + "<think>\n\n</think>\n\n", " a", Message("a")),
-        ("hermes", HEADER + "The tide is", " high", Message(" high")),
-        ("hermes", HEADER + "<think>a</think>def f():\n", "    pass", Message("    pass")),
-        ("hermes", HEADER + "<think>It is", " late</think> b", Message("b", " late")),
-        ("hermes", HEADER + "Write `<think>`", " first", Message(" first")),
-        ("llama3", "<|start_header_id|>assistant<|end_header_id|>\n\n", " a", Message("a")),
-        ("minimax", "]~b]ai\n", " a", Message("a")),
-        ("gemma4", "<|turn>model\n<|channel>thought\n", "a<channel|>b", Message("b", "a")),
+        ("hermes", HEADER, "\n<think>a</think>b", ParsedMessage("b", "a")),
+        ("hermes", HEADER + "<think>\n", "\na</think>b", ParsedMessage("b", "a")),
+        ("hermes", HEADER + "<think>\n", "<think>a</think>b", ParsedMessage("b", "a")),
+        ("hermes", HEADER + "<think>\n\n</think>\n\n", " a", ParsedMessage("a")),
+        ("hermes", HEADER + "The tide is", " high", ParsedMessage(" high")),
+        ("hermes", HEADER + "<think>a</think>def f():\n", "    pass", ParsedMessage("    pass")),
+        ("hermes", HEADER + "<think>It is", " late</think> b", ParsedMessage("b", " late")),
+        ("hermes", HEADER + "Write `<think>`", " first", ParsedMessage(" first")),
+        ("llama3", "<|start_header_id|>assistant<|end_header_id|>\n\n", " a", ParsedMessage("a")),
+        ("minimax", "]~b]ai\n", " a", ParsedMessage("a")),
+        ("gemma4", "<|turn>model\n<|channel>thought\n", "a<channel|>b", ParsedMessage("b", "a")),
         (
             "kimi_k3",
             "<|open|>think<|sep|>",
             "a<|open|>response<|sep|>b<|close|>message<|sep|>c",
-            Message("b", "a"),
+            ParsedMessage("b", "a"),
         ),
         (
             "kimi_k3",
             "<|open|>think<|sep|>a<|close|>think<|sep|><|open|>response<|sep|>b",
             " c",
-            Message(" c"),
+            ParsedMessage(" c"),
         ),
-        ("cohere_cmd4", "<|CHATBOT_TOKEN|><|START_THINKING|><|END_THINKING|>", "a", Message("a")),
+        ("cohere_cmd4", "<|CHATBOT_TOKEN|><|START_THINKING|><|END_THINKING|>", "a", ParsedMessage("a")),
     ],
 )
 def test_the_prompts_tail_gives_the_starting_state(name, tail, text, expected):
@@ -116,7 +116,7 @@ def test_control_tokens_give_the_same_message_as_their_text(name):
 
 
 def test_a_marker_that_the_prompt_began_is_finished_by_the_reply():
-    format = Format(name="", content=Answer(open=">>>all\n"))
+    format = Format(name="", content=ContentMarkers(open=">>>all\n"))
     assert read(format, "all\nHello", prompt_tail=HEADER + ">>>").content == "Hello"
     assert read(format, "Hello", prompt_tail=HEADER + ">>>").content == "Hello"
 
@@ -125,7 +125,7 @@ def test_tag_names_between_control_tokens_stay_ordinary_words():
     special = frozenset({"<|open|>", "<|close|>", "<|sep|>"})
     pieces = ["I think", "<|close|>", "th", "ink", "<|sep|>", "tools <|close|>message<|sep|>"]
     events = stream("kimi_k3", pieces, special=special, prompt_tail="<|open|>think<|sep|>")
-    assert collect(events) == Message("tools <|close|>message<|sep|>", "I think")
+    assert collect(events) == ParsedMessage("tools <|close|>message<|sep|>", "I think")
 
 
 def test_the_position_follows_a_call_character_by_character():
@@ -182,7 +182,7 @@ ENVELOPE = '{"name": "tide", "arguments": {"port": "Cork"}}'
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("tail", ["```json\n", "Here:\n```json\n", "`"])
 def test_json_in_code_that_the_prompt_opened_is_content(name, tail):
-    assert read(name, ENVELOPE + "\n```", prompt_tail=HEADER + tail) == Message(ENVELOPE + "\n```")
+    assert read(name, ENVELOPE + "\n```", prompt_tail=HEADER + tail) == ParsedMessage(ENVELOPE + "\n```")
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -204,7 +204,7 @@ def test_an_answer_that_is_one_fenced_json_call_is_that_call(name, language):
     ],
 )
 def test_any_other_fence_is_content(text):
-    assert read("hermes", text) == Message(text)
+    assert read("hermes", text) == ParsedMessage(text)
 
 
 def test_a_fence_that_is_no_call_streams():

@@ -7,10 +7,10 @@ from mlx_fill.parsers.events import (
     CallEnd,
     CallStart,
     Citation,
+    CitedResult,
     Event,
     Reasoning,
     SearchQuery,
-    Source,
     Text,
 )
 from mlx_fill.parsers.message import collect
@@ -112,7 +112,7 @@ class ChatWriter(ChoicesWriter):
             "in_reasoning": citation.in_reasoning,
         }
 
-    def _source_id(self, source: Source) -> str | None:
+    def _source_id(self, source: CitedResult) -> str | None:
         """The id of the document or the call, or None if the model made the source up."""
         if self._document_ids and source.call == 0:
             ids, position = self._document_ids, source.result

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mlx_fill.parsers.read.values import strict_json
+from mlx_fill.parsers.strict_json import strict_json
 from mlx_fill.server.api.http.errors import ApiError
 from mlx_fill.server.api.http.limits import LIMITS, enforce
 

@@ -20,7 +20,7 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ThinkingOptions:
     on: Json
     off: Json  # Empty, like `on`, where thinking cannot be switched.
     efforts: Mapping[str, Json]  # The effort words that the template knows.
@@ -36,7 +36,7 @@ class Thinking:
         return self.on | (self.efforts[nearest] if nearest else {})
 
 
-def find_thinking(source: str, prompt: Callable[[Json], str]) -> Thinking:
+def find_thinking(source: str, prompt: Callable[[Json], str]) -> ThinkingOptions:
     """`prompt` renders a short conversation under some options, and gives "" where the template raises."""
     on: Json = {}
     off: Json = {}
@@ -53,8 +53,8 @@ def find_thinking(source: str, prompt: Callable[[Json], str]) -> Thinking:
             word: text for word in words if variable in source and (text := prompt(on | {variable: word}))
         }
         if len(set(prompts.values())) > 1:
-            return Thinking(on, off, {word: {variable: word} for word in prompts})
-    return Thinking(on, off, {})
+            return ThinkingOptions(on, off, {word: {variable: word} for word in prompts})
+    return ThinkingOptions(on, off, {})
 
 
 def _quotes(source: str, word: str) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Container, Sequence
 
 from mlx_fill.configs.format import Calls, Tags
 from mlx_fill.parsers.read.alphabet import has_control
-from mlx_fill.parsers.read.literals import MAX_DEPTH
+from mlx_fill.parsers.read.call_writer import JsonWriter, quoted
+from mlx_fill.parsers.read.literal_reader import MAX_DEPTH
 from mlx_fill.parsers.read.markers import Found, Markers, opener, through
-from mlx_fill.parsers.read.scanner import Broken, Scanner, Step
-from mlx_fill.parsers.read.values import Hint, TextValue
-from mlx_fill.parsers.read.writer import Writer, quoted
+from mlx_fill.parsers.read.scanner import Broken, Reading, Scanner
+from mlx_fill.parsers.read.text_value import Hint, TextValue
 from mlx_fill.parsers.schema import NO_SCHEMA, Schema
 
 _ENTITIES = (("&amp;", "&"), ("&lt;", "<"), ("&gt;", ">"), ("&quot;", '"'), ("&apos;", "'"), ("&#39;", "'"))
@@ -75,7 +75,7 @@ class _Framed:
 
 class TagReader:
     def __init__(
-        self, scan: Scanner, syntax: TagSyntax, out: Writer, schema: Schema, tools: Container[str] = ()
+        self, scan: Scanner, syntax: TagSyntax, out: JsonWriter, schema: Schema, tools: Container[str] = ()
     ) -> None:
         self._tools = tools
         self._scan = scan
@@ -84,7 +84,7 @@ class TagReader:
         self._out = out
         self._schema = schema
 
-    def arguments(self) -> Step[None]:
+    def arguments(self) -> Reading[None]:
         """Read up to the call's closing marker."""
         scan, out = self._scan, self._out
         out.write("{")
@@ -102,14 +102,14 @@ class TagReader:
                 yield from self._value(tag, self._schema.member(key), depth=0)
                 out.end_value()
             else:
-                yield from TagReader(scan, self._syntax, Writer(), NO_SCHEMA)._value(found, NO_SCHEMA, 0)
+                yield from TagReader(scan, self._syntax, JsonWriter(), NO_SCHEMA)._value(found, NO_SCHEMA, 0)
             tag = None
         if not found and scan.truncated:
             raise Broken
         out.key = None
         out.write("}")
 
-    def _next_tag(self) -> Step[Found | None]:
+    def _next_tag(self) -> Reading[Found | None]:
         scan, syntax = self._scan, self._syntax
         if not (yield from self._gap()):
             return None
@@ -123,7 +123,7 @@ class TagReader:
             return found
         raise Broken
 
-    def _gap(self) -> Step[str]:
+    def _gap(self) -> Reading[str]:
         """Pass what stands between two tags, and give the character after it."""
         if (following := (yield from self._scan.run())) and (
             yield from self._scan.take(self._syntax.separator)
@@ -137,7 +137,7 @@ class TagReader:
         key = unescape(tag.slots.get("key", ""), self._syntax.escaped)
         return key if key == key.strip() or self._schema.member(key).node is not None else key.strip()
 
-    def _value(self, tag: Found, schema: Schema, depth: int) -> Step[None]:
+    def _value(self, tag: Found, schema: Schema, depth: int) -> Reading[None]:
         words, word = self._tags.types, tag.slots.get("type")
         hint: Hint = "json" if self._tags.quoted else ""
         if depth > MAX_DEPTH:
@@ -157,7 +157,7 @@ class TagReader:
             self._scan.seek(start)
         return (yield from self._text(tag, schema, hint, depth))
 
-    def _container(self, schema: Schema, is_list: bool, depth: int) -> Step[None]:
+    def _container(self, schema: Schema, is_list: bool, depth: int) -> Reading[None]:
         scan, out, count = self._scan, self._out, 0
         out.write("[" if is_list else "{")
         while True:
@@ -175,7 +175,7 @@ class TagReader:
                 yield from self._value(tag, schema.member(key), depth)
             count += 1
 
-    def _text(self, tag: Found, schema: Schema, hint: Hint, depth: int) -> Step[None]:
+    def _text(self, tag: Found, schema: Schema, hint: Hint, depth: int) -> Reading[None]:
         scan, syntax = self._scan, self._syntax
         markers, frame = syntax.text, self._tags.framing[1]
         framing = yield from scan.take(syntax.framing)
@@ -201,7 +201,7 @@ class TagReader:
             value.write(found.text[0])
         raise Broken
 
-    def _closes(self, tag: Found, close: Found, depth: int) -> Step[bool]:
+    def _closes(self, tag: Found, close: Found, depth: int) -> Reading[bool]:
         """A closing tag ends a value only if the structure after it agrees."""
         scan, syntax, start = self._scan, self._syntax, self._scan.tell()
         if "key" in close.slots and self._key(close) != self._key(tag):
@@ -217,7 +217,7 @@ class TagReader:
         scan.seek(start)
         return not following or following.kind == "open"
 
-    def _close_was_forgotten(self, found: Found, value: _Framed) -> Step[bool]:
+    def _close_was_forgotten(self, found: Found, value: _Framed) -> Reading[bool]:
         """True where another declared argument opens, or at closing markup before a call or the end."""
         scan, syntax = self._scan, self._syntax
         if found.kind == "key":

@@ -7,14 +7,14 @@ from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Envelope, Format, Literals, Tags
 from mlx_fill.parsers.grammar.compiler import compiles
-from mlx_fill.parsers.grammar.given import Syntax, given_grammar
+from mlx_fill.parsers.grammar.given import Notation, given_grammar
 from mlx_fill.parsers.grammar.landmarks import find_landmarks
 from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal, marked
-from mlx_fill.parsers.grammar.literals import FORGIVING, JSON, LiteralGrammar, dialect_of
+from mlx_fill.parsers.grammar.literal_grammar import FORGIVING, JSON, LiteralGrammar, style_of
 from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.grammar.strings import escape
-from mlx_fill.parsers.grammar.tags import TagGrammar
+from mlx_fill.parsers.grammar.tag_grammar import TagGrammar
 from mlx_fill.parsers.read.alphabet import has_control
 from mlx_fill.parsers.read.markers import CONTROL, opener
 from mlx_fill.parsers.read.syntax import compile_syntax
@@ -85,7 +85,7 @@ class TurnGrammar:
             value = LiteralGrammar(rules, shapes, JSON).value(shapes.whole())
         return rules.text(f"{self._as_content(rules, value)} {rules.lexeme(_NEWLINE)}?")
 
-    def given(self, syntax: Syntax, texts: Sequence[str], in_turn: bool) -> str:
+    def given(self, syntax: Notation, texts: Sequence[str], in_turn: bool) -> str:
         """An answer in a client's own grammar. `in_turn` allows the format's markup around it."""
         rules = Rules()
         value = rules.named(given_grammar(syntax, texts))
@@ -151,8 +151,8 @@ class TurnGrammar:
             head = spelled(lambda regex: pattern(calls.open, name=regex))
             if isinstance(arguments, Tags):
                 return f"{head} {TagGrammar(rules, shapes, calls, self._format.end).arguments()}"
-            dialect = dialect_of(arguments) if isinstance(arguments, Literals) else FORGIVING
-            return f"{head} {LiteralGrammar(rules, shapes, dialect).arguments()}"
+            style = style_of(arguments) if isinstance(arguments, Literals) else FORGIVING
+            return f"{head} {LiteralGrammar(rules, shapes, style).arguments()}"
 
         values = LiteralGrammar(rules, shapes, FORGIVING)
         quoted_name = spelled(lambda regex: either(quote.around(regex) for quote in FORGIVING.quotes))

@@ -5,27 +5,27 @@ from collections.abc import Mapping
 
 from mlx_fill.parsers.events import Event, Position, Reasoning, SearchQuery, Section, Text
 from mlx_fill.parsers.read.alphabet import has_control
-from mlx_fill.parsers.read.calls import CallReader
+from mlx_fill.parsers.read.call_reader import CallReader
 from mlx_fill.parsers.read.markers import Found
 from mlx_fill.parsers.read.prose import Channel
-from mlx_fill.parsers.read.scanner import Scanner, Step
-from mlx_fill.parsers.read.syntax import Mode, Syntax
+from mlx_fill.parsers.read.scanner import Reading, Scanner
+from mlx_fill.parsers.read.syntax import ProseMode, Syntax
 from mlx_fill.parsers.tools import Tool
 
 _SPACE = re.compile(r"\s*")
 _MODE_AFTER = (
-    ("reasoning", Mode.REASONING),
-    ("reasoning_end", Mode.FRESH),
-    ("content", Mode.CONTENT),
-    ("content_end", Mode.DROPPED),
-    ("drop", Mode.DROPPED),
-    ("fallback", Mode.FALLBACK),
-    ("search", Mode.SEARCH),
-    ("separator", Mode.SEARCH),
+    ("reasoning", ProseMode.REASONING),
+    ("reasoning_end", ProseMode.FRESH),
+    ("content", ProseMode.CONTENT),
+    ("content_end", ProseMode.DROPPED),
+    ("drop", ProseMode.DROPPED),
+    ("fallback", ProseMode.FALLBACK),
+    ("search", ProseMode.SEARCH),
+    ("separator", ProseMode.SEARCH),
 )
 
 
-class Turn:
+class TurnReader:
     def __init__(
         self, syntax: Syntax, tools: Mapping[str, Tool], in_reasoning: bool, trim: bool, by_key: bool
     ) -> None:
@@ -41,7 +41,7 @@ class Turn:
         self._fenced = CallReader(self.scan, syntax, loose, [], by_key) if loose and syntax.forms else None
         self._in_fence = False
         self._has_reasoned = False
-        self._mode = Mode.REASONING if in_reasoning else Mode.FRESH
+        self._mode = ProseMode.REASONING if in_reasoning else ProseMode.FRESH
         self._fallback: list[str] = []
         self._query: list[str] = []
         self._queries = 0
@@ -55,13 +55,13 @@ class Turn:
 
     @property
     def channel(self) -> Channel:
-        return self.reasoning if self._mode is Mode.REASONING else self.content
+        return self.reasoning if self._mode is ProseMode.REASONING else self.content
 
     @property
     def position(self) -> Position:
         calls, call = self.calls, self.calls.call
         completed = calls.completed if self._drafts is None else self._drafts
-        if self._mode is Mode.REASONING and (self._drafts is not None or not calls.inside):
+        if self._mode is ProseMode.REASONING and (self._drafts is not None or not calls.inside):
             return Position(Section.REASONING, calls=completed)
         proven = not (self._spoiled or calls.strays or self._in_fence or self.content.quoting.quoted)
         if not calls.inside:
@@ -78,7 +78,7 @@ class Turn:
     def may_reason(self) -> bool:
         """Whether reasoning can open here."""
         return not self.calls.inside and (
-            self._mode is not Mode.CONTENT or self._syntax.format.reasoning.anywhere
+            self._mode is not ProseMode.CONTENT or self._syntax.format.reasoning.anywhere
         )
 
     @property
@@ -92,7 +92,7 @@ class Turn:
         self.content.forget()
         self.reasoning.forget()
 
-    def run(self) -> Step[None]:
+    def run(self) -> Reading[None]:
         scan = self.scan
         while (found := (yield from self._next_marker())) and found.kind != "end":
             if found.kind in ("call", "bare"):
@@ -105,21 +105,21 @@ class Turn:
         self.ended = True
         if not found and scan.truncated:
             self.channel.cut_short()
-        self._enter(Mode.DROPPED)
+        self._enter(ProseMode.DROPPED)
         if not self.content.begun:
             self.content.write("".join(self._fallback))
 
-    def _next_marker(self) -> Step[Found | None]:
-        if self._fenced and self._mode in (Mode.FRESH, Mode.CONTENT) and not self.content.begun:
+    def _next_marker(self) -> Reading[Found | None]:
+        if self._fenced and self._mode in (ProseMode.FRESH, ProseMode.CONTENT) and not self.content.begun:
             yield from self._fenced_call(self._fenced)
-        if self._mode is Mode.FRESH:
+        if self._mode is ProseMode.FRESH:
             yield from self.scan.run(_SPACE, self._say)
-            if found := (yield from self.scan.peek(self._syntax.prose[Mode.FRESH])):
+            if found := (yield from self.scan.peek(self._syntax.prose[ProseMode.FRESH])):
                 return found
-            self._mode = Mode.CONTENT
+            self._mode = ProseMode.CONTENT
         return (yield from self.scan.until(self._syntax.prose[self._mode], self._say))
 
-    def _fenced_call(self, reader: CallReader) -> Step[None]:
+    def _fenced_call(self, reader: CallReader) -> Reading[None]:
         """A code fence is a call if it holds one JSON call, and is the whole answer."""
         scan, form = self.scan, self._syntax.fenced
         yield from scan.run(_SPACE, self._say)
@@ -139,41 +139,41 @@ class Turn:
 
     def _say(self, text: str) -> None:
         text = self._syntax.alphabet.decode(text)
-        if self._mode is Mode.FALLBACK:
+        if self._mode is ProseMode.FALLBACK:
             self._fallback.append(text)
-        elif self._mode is Mode.SEARCH:
+        elif self._mode is ProseMode.SEARCH:
             *lines, rest = text.split("\n")
             for line in lines:
                 self._query.append(line)
                 self._end_query()
             self._query.append(rest)
-        elif self._mode is not Mode.DROPPED:
+        elif self._mode is not ProseMode.DROPPED:
             self.channel.write(text)
 
     def _say_marker(self, found: Found) -> None:
         start = self.scan.tell()
         self.scan.skip(found.text)
-        self._mode = Mode.CONTENT if self._mode is Mode.FRESH else self._mode
+        self._mode = ProseMode.CONTENT if self._mode is ProseMode.FRESH else self._mode
         self._say(self.scan.since(start))
 
     def _is_only_text(self, found: Found) -> bool:
         if found.kind in ("cite", "cite_end"):
             return self.channel.citing == (found.kind == "cite")
         thinking = self._syntax.format.reasoning
-        repeated = found.kind == "reasoning" and self._mode is Mode.REASONING and self.reasoning.begun
+        repeated = found.kind == "reasoning" and self._mode is ProseMode.REASONING and self.reasoning.begun
         return repeated and bool(thinking.close) and not thinking.anywhere
 
     def _obey(self, found: Found) -> None:
         if found.kind == "cite":
-            self._mode = Mode.CONTENT if self._mode is Mode.FRESH else self._mode
+            self._mode = ProseMode.CONTENT if self._mode is ProseMode.FRESH else self._mode
             self.channel.open_citation()
         elif found.kind == "cite_end":
             self.channel.close_citation(found.slots["sources"])
         elif found.kind != "skip":
             self._enter(dict(_MODE_AFTER)[found.kind])
 
-    def _enter(self, mode: Mode) -> None:
-        self._has_reasoned |= self._mode is Mode.REASONING
+    def _enter(self, mode: ProseMode) -> None:
+        self._has_reasoned |= self._mode is ProseMode.REASONING
         self.channel.interrupt()
         self._end_query()
         self._mode = mode
@@ -184,34 +184,36 @@ class Turn:
             self._queries += 1
         self._query.clear()
 
-    def _calls(self, found: Found) -> Step[None]:
+    def _calls(self, found: Found) -> Reading[None]:
         quoting, bare = self.content.quoting, found.kind == "bare"
-        if bare and (self._mode is not Mode.FRESH or quoting.in_code):  # The prompt may have opened the code.
+        if bare and (
+            self._mode is not ProseMode.FRESH or quoting.in_code
+        ):  # The prompt may have opened the code.
             usual = any(form.bare_is_usual for form in self._syntax.forms)
             if not (usual and quoting.line_is_blank) or quoting.in_code:
                 return self._say_marker(found)
         self._opener = self._syntax.alphabet.decode(found.text)
         self._sure = not bare and (quoting.line_is_blank or has_control(found.text))
-        if self._syntax.reasoning_end if self._mode is Mode.REASONING else quoting.in_code:
+        if self._syntax.reasoning_end if self._mode is ProseMode.REASONING else quoting.in_code:
             return (yield from self._draft(found))
         start, completed = self.scan.tell(), self.calls.completed
         yield from self.calls.read(bare)
         if self.scan.tell() == start:
             return self._say_marker(found)
         if self.calls.completed > completed or not self.calls.strays:
-            self._enter(Mode.FRESH)
+            self._enter(ProseMode.FRESH)
         if strays := self.calls.strays:
             self.calls.strays = []
             self._spoiled |= self._sure or self.calls.named
-            if self._mode is not Mode.REASONING or self.calls.named:
-                self._mode = Mode.CONTENT
+            if self._mode is not ProseMode.REASONING or self.calls.named:
+                self._mode = ProseMode.CONTENT
             self._say("".join(strays))
         return None
 
-    def _draft(self, found: Found) -> Step[None]:
+    def _draft(self, found: Found) -> Reading[None]:
         """Calls in reasoning or in code are real only if they end the turn."""
         scan, calls, start = self.scan, self.calls, self.scan.tell()
-        if start < self._drafted[self._mode is Mode.REASONING]:
+        if start < self._drafted[self._mode is ProseMode.REASONING]:
             return self._say_marker(found)
         started, self._drafts, calls.events = calls.started, calls.completed, []
         following: Found | None = found
@@ -224,15 +226,15 @@ class Turn:
             finished = yield from scan.finished()
             following = yield from scan.peek(self._syntax.turn)
             real = finished or following is not None
-        text, self._drafted[self._mode is Mode.REASONING] = scan.since(start), scan.tell()
+        text, self._drafted[self._mode is ProseMode.REASONING] = scan.since(start), scan.tell()
         drafts, calls.events, calls.strays = calls.events, self.events, []
         # A draft that breaks off inside a value swallows the end of reasoning, and the real call after it.
-        closed = self._syntax.reasoning_end.whole.search(text) if self._mode is Mode.REASONING else None
+        closed = self._syntax.reasoning_end.whole.search(text) if self._mode is ProseMode.REASONING else None
         if real and not (closed and self._syntax.openers.whole.search(text, closed.end())):
             self.events += drafts
-            self._enter(Mode.FRESH)
+            self._enter(ProseMode.FRESH)
             started, self._drafts = calls.started, calls.completed
-        elif calls.completed > self._drafts and self._mode is not Mode.REASONING:
+        elif calls.completed > self._drafts and self._mode is not ProseMode.REASONING:
             self._say(text)
         else:
             scan.seek(start)

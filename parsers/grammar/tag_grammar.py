@@ -6,13 +6,13 @@ from os.path import commonprefix
 
 from mlx_fill.configs.format import Calls, Tags
 from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal
-from mlx_fill.parsers.grammar.literals import FORGIVING, Dialect, LiteralGrammar, scalar
+from mlx_fill.parsers.grammar.literal_grammar import FORGIVING, LiteralGrammar, LiteralStyle, scalar
 from mlx_fill.parsers.grammar.markup import pattern
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.grammar.strings import Quote, backslashed, escape, limits
 from mlx_fill.parsers.read.alphabet import has_control
 from mlx_fill.parsers.read.markers import opener
-from mlx_fill.parsers.read.tags import entities
+from mlx_fill.parsers.read.tag_reader import entities
 
 _IN_KEY = rf"""[^\n<>"'&{CODES}]"""
 _AT_EDGE = rf"""[^\s<>"'&{CODES}]"""
@@ -50,7 +50,7 @@ class TagGrammar:
         quotes = (
             (backslashed('"', escaped=tags.escaped), *FORGIVING.quotes) if tags.escaped else FORGIVING.quotes
         )
-        self._json = LiteralGrammar(rules, shapes, Dialect(quotes))
+        self._json = LiteralGrammar(rules, shapes, LiteralStyle(quotes))
 
     def arguments(self) -> str:
         resumed = (self._resumed(self._stops, self._keys), self._resumed(self._keys, self._stops))

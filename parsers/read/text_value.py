@@ -1,13 +1,12 @@
 """Gives a type to a value that was written as plain text."""
 
-import json
-import math
 import re
-from typing import Any, Literal
+from typing import Literal
 
-from mlx_fill.parsers.read.literals import literal_to_json
-from mlx_fill.parsers.read.writer import Writer
+from mlx_fill.parsers.read.call_writer import JsonWriter
+from mlx_fill.parsers.read.literal_reader import literal_to_json
 from mlx_fill.parsers.schema import Schema, admits, type_of
+from mlx_fill.parsers.strict_json import strict_json
 
 Hint = Literal["string", "json", ""]  # What the markup says of the value.
 
@@ -18,7 +17,7 @@ _SCALAR_START = re.compile(r"[-+.\w]*\s*")
 class TextValue:
     """Streams a value once it can only be a string. Any other is held, since it may yet fail to parse."""
 
-    def __init__(self, out: Writer, schema: Schema, hint: Hint, nested: bool) -> None:
+    def __init__(self, out: JsonWriter, schema: Schema, hint: Hint, nested: bool) -> None:
         self._out = out
         self._types = types = schema.types()
         self._schema = schema
@@ -79,17 +78,6 @@ class TextValue:
         return (
             text if admits(types | {"null"} if self._hint == "json" else types - {"string"}, kind) else None
         )
-
-
-def strict_json(text: str) -> Any:
-    """Raises `ValueError`, also for the numbers that Python reads and no JSON can carry back."""
-    return json.loads(text, parse_float=_finite, parse_constant=_finite)
-
-
-def _finite(number: str) -> float:
-    if not math.isfinite(value := float(number)):
-        raise ValueError(f"{number[:20]} is not a finite number")
-    return value
 
 
 def _json_type(text: str) -> str:

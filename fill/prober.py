@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.oracle import Oracle
 from mlx_fill.parsers.schema import value_types
+from mlx_fill.parsers.sentinels import CONTENT, KEY, NUMBERS, OTHER_VALUE, STRINGS, VALUE
 from mlx_fill.parsers.tools import Tool, ToolCall
-
-# No two share a first or a last character, so no part of a value can pass for structure.
-_STRINGS = (("Qzv", "Jxw"), ("Wkq", "Xjz"))
-_NUMBERS = ((73519, 28460), (40287, 91635))
-ANSWER = "Vqj"
 
 
 class ProbeError(Exception):
@@ -32,7 +28,7 @@ class Prober:
     def __init__(self, oracle: Oracle, vocabulary: Vocabulary) -> None:
         self._oracle = oracle
         self._vocabulary = vocabulary
-        self.answer = self._encode(oracle.reply(content=ANSWER))
+        self.answer = self._encode(oracle.reply(content=CONTENT))
 
     def call(
         self, tool: Tool, keys: Sequence[str], *, variant: bool = False, twice: bool = False
@@ -50,7 +46,7 @@ class Prober:
             textual = "string" in types or not types
             if variant and key == keys[-1] and types != {"string"}:
                 textual = not textual
-            arguments[key] = (_STRINGS if textual else _NUMBERS)[variant][number]
+            arguments[key] = (STRINGS if textual else NUMBERS)[variant][number]
         calls = [ToolCall(f"probe{variant}", tool.name, arguments)]
         if twice:
             calls.append(ToolCall("second", tool.name, {}))
@@ -68,11 +64,12 @@ class Prober:
         return Rendering(text, tuple(zip(edges[::2], edges[1::2], strict=True)))
 
     def answer_and_call(self, tool: Tool) -> bytes:
-        return self._encode(self._oracle.reply([ToolCall("probe", tool.name, {})], ANSWER))
+        return self._encode(self._oracle.reply([ToolCall("probe", tool.name, {})], CONTENT))
 
     def escapes(self, tool: Tool) -> bool:
         """Whether string values are written with JSON's escapes."""
-        return "Q\\nZ" in (self._oracle.reply([ToolCall("probe", tool.name, {"key": "Q\nZ"})]) or "")
+        two_lines = ToolCall("probe", tool.name, {KEY: f"{VALUE}\n{OTHER_VALUE}"})
+        return f"{VALUE}\\n{OTHER_VALUE}" in (self._oracle.reply([two_lines]) or "")
 
     def tokenise(self, text: bytes) -> list[tuple[int, int, int]]:
         """(id, start, end) of a reply's tokens, encoded whole, up to its first EOS.

@@ -3,10 +3,10 @@
 import hashlib
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from cachetools import LRUCache
 from pydantic_core import to_json
 
 V = TypeVar("V")
@@ -18,29 +18,27 @@ def digest(*values: object) -> bytes:
 
 
 class Lru(Generic[V]):
+    """cachetools' LRU cache behind a lock. `capacity` bounds the total weight of its values."""
+
     def __init__(
-        self, capacity: int, weigh: Callable[[V], int] = lambda _: 1, most_items: int = sys.maxsize
+        self, capacity: int, weigh: Callable[[V], int] | None = None, most_items: int = sys.maxsize
     ) -> None:
-        self._room = capacity
+        self._items: LRUCache[Hashable, V] = LRUCache(capacity, weigh)
         self._most_items = most_items
-        self._weigh = weigh
-        self._items: OrderedDict[Hashable, V] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> V | None:
         with self._lock:
-            if key in self._items:
-                self._items.move_to_end(key)
             return self._items.get(key)
 
     def put(self, key: Hashable, value: V) -> V:
+        """A value that outweighs the whole cache is not kept."""
         with self._lock:
-            if key in self._items:
-                self._room += self._weigh(self._items.pop(key))
-            self._items[key] = value
-            self._room -= self._weigh(value)
-            while self._room < 0 or len(self._items) > self._most_items:
-                self._room += self._weigh(self._items.popitem(last=False)[1])
+            self._items.pop(key, None)
+            if self._items.getsizeof(value) <= self._items.maxsize:
+                self._items[key] = value
+            if len(self._items) > self._most_items:
+                self._items.popitem()
         return value
 
     def fetch(self, key: Hashable, make: Callable[[], V]) -> V:

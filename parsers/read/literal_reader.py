@@ -11,9 +11,9 @@ from string import hexdigits
 
 from mlx_fill.configs.format import Literals
 from mlx_fill.parsers.read.alphabet import has_control
+from mlx_fill.parsers.read.call_writer import JsonWriter, quoted
 from mlx_fill.parsers.read.markers import CONTROL, Markers
-from mlx_fill.parsers.read.scanner import Broken, Scanner, Step
-from mlx_fill.parsers.read.writer import Writer, quoted
+from mlx_fill.parsers.read.scanner import Broken, Reading, Scanner
 from mlx_fill.parsers.schema import NO_SCHEMA, Schema, admits
 
 MAX_DEPTH = 100
@@ -63,9 +63,9 @@ def literal_to_json(
     text: str, syntax: LiteralSyntax = JSON, schema: Schema = NO_SCHEMA, depth: int = 1
 ) -> str:
     """The JSON for a whole text that is one literal, or ""."""
-    scan, out = Scanner.over(text), Writer()
+    scan, out = Scanner.over(text), JsonWriter()
 
-    def read() -> Step[None]:
+    def read() -> Reading[None]:
         yield from LiteralReader(scan, syntax, out).value(schema, depth)
         if not (yield from scan.finished()):
             raise Broken
@@ -84,12 +84,12 @@ def _kind(value: str) -> str:
 
 
 class LiteralReader:
-    def __init__(self, scan: Scanner, syntax: LiteralSyntax, out: Writer) -> None:
+    def __init__(self, scan: Scanner, syntax: LiteralSyntax, out: JsonWriter) -> None:
         self._scan = scan
         self._syntax = syntax
         self._out = out
 
-    def arguments(self, schema: Schema) -> Step[None]:
+    def arguments(self, schema: Schema) -> Reading[None]:
         """Read a call's arguments: an object, or else a string that holds one, or null.
 
         The caller writes the closing brace, since it may find more arguments.
@@ -106,7 +106,7 @@ class LiteralReader:
             raise Broken
         return (yield from LiteralReader(Scanner.over(inner), JSON, self._out).arguments(schema))
 
-    def argument(self, key: str, schema: Schema) -> Step[None]:
+    def argument(self, key: str, schema: Schema) -> Reading[None]:
         """Read the value of one of the call's arguments."""
         out = self._out
         out.key = key
@@ -115,7 +115,7 @@ class LiteralReader:
         yield from self.value(schema.member(key), in_object=True)
         out.end_value()
 
-    def value(self, schema: Schema = NO_SCHEMA, depth: int = 1, in_object: bool = False) -> Step[None]:
+    def value(self, schema: Schema = NO_SCHEMA, depth: int = 1, in_object: bool = False) -> Reading[None]:
         first, out = (yield from self._scan.run()), self._out
         if depth > MAX_DEPTH:
             raise Broken
@@ -140,7 +140,7 @@ class LiteralReader:
             word = yield from self._word(_BARE_VALUE if self._syntax.raw else _WORD)
             out.write(self._scalar(word, schema.types()))
 
-    def text(self) -> Step[str | None]:
+    def text(self) -> Reading[str | None]:
         """Read a whole string, if one stands here."""
         quote = yield from self._open_quote((yield from self._scan.run()))
         if not quote:
@@ -149,12 +149,12 @@ class LiteralReader:
         yield from self._string(quote, self._syntax.ends[quote], pieces.append)
         return self._out.decode("".join(pieces))
 
-    def expect(self, mark: str) -> Step[None]:
+    def expect(self, mark: str) -> Reading[None]:
         if (yield from self._scan.run()) != mark:
             raise Broken
         self._scan.skip(mark)
 
-    def more(self, closing: str, first: bool) -> Step[bool]:
+    def more(self, closing: str, first: bool) -> Reading[bool]:
         """Pass a comma or the closing bracket, and tell whether a member follows."""
         if not first and (yield from self._scan.run()) != closing:
             yield from self.expect(",")
@@ -163,7 +163,7 @@ class LiteralReader:
         self._scan.skip(closing)
         return False
 
-    def _members(self, closing: str, assign: str, schema: Schema, depth: int) -> Step[None]:
+    def _members(self, closing: str, assign: str, schema: Schema, depth: int) -> Reading[None]:
         out, first = self._out, True
         self._scan.skip("{")
         out.write("{")
@@ -182,7 +182,7 @@ class LiteralReader:
                 yield from self.value(schema.member(key), depth + 1, in_object=True)
             first = False
 
-    def _array(self, closing: str, schema: Schema, depth: int) -> Step[None]:
+    def _array(self, closing: str, schema: Schema, depth: int) -> Reading[None]:
         count = 0
         self._scan.skip("[")
         self._out.write("[")
@@ -192,7 +192,7 @@ class LiteralReader:
             count += 1
         self._out.write("]")
 
-    def _open_quote(self, first: str) -> Step[str]:
+    def _open_quote(self, first: str) -> Reading[str]:
         if first not in ("'", '"'):
             found = yield from self._scan.take(self._syntax.raw_quote)
         elif self._syntax.quote == "'":
@@ -204,7 +204,7 @@ class LiteralReader:
 
     def _string(
         self, quote: str, ends: Markers, sink: Callable[[str], None], quotations: bool = False
-    ) -> Step[None]:
+    ) -> Reading[None]:
         """With `quotations`, a pair of unescaped quotes is part of the string, unless that is in doubt."""
         scan, last, in_quotation = self._scan, "", False
 
@@ -229,7 +229,7 @@ class LiteralReader:
             write(quote)
         raise Broken
 
-    def _escape(self) -> Step[str]:
+    def _escape(self) -> Reading[str]:
         """What a backslash and the text after it stand for. One that escapes nothing is kept."""
         scan = self._scan
         letter = yield from scan.run(_NOTHING)
@@ -246,7 +246,7 @@ class LiteralReader:
             scan.seek(start)
         return "\N{REPLACEMENT CHARACTER}" if 0xD800 <= code < 0xE000 else chr(code)
 
-    def _code_point(self) -> Step[int | None]:
+    def _code_point(self) -> Reading[int | None]:
         scan, start, digits = self._scan, self._scan.tell(), ""
         letter = yield from scan.run(_NOTHING)
         if length := {"x": 2, "u": 4, "U": 8}.get(letter, 0):
@@ -259,7 +259,7 @@ class LiteralReader:
         scan.seek(start)
         return None
 
-    def _word(self, characters: re.Pattern[str]) -> Step[str]:
+    def _word(self, characters: re.Pattern[str]) -> Reading[str]:
         pieces: list[str] = []
         yield from self._scan.run(characters, pieces.append)
         if not (word := "".join(pieces).strip()):

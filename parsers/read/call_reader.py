@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from mlx_fill.configs.format import Envelope
 from mlx_fill.parsers.events import Event
-from mlx_fill.parsers.read.literals import JSON, LiteralReader, LiteralSyntax
-from mlx_fill.parsers.read.scanner import Broken, Scanner, Step
-from mlx_fill.parsers.read.syntax import Form, Syntax
-from mlx_fill.parsers.read.tags import TagReader, TagSyntax, unescape
-from mlx_fill.parsers.read.writer import CallWriter, Writer
+from mlx_fill.parsers.read.call_writer import CallWriter, JsonWriter
+from mlx_fill.parsers.read.literal_reader import JSON, LiteralReader, LiteralSyntax
+from mlx_fill.parsers.read.scanner import Broken, Reading, Scanner
+from mlx_fill.parsers.read.syntax import CallForm, Syntax
+from mlx_fill.parsers.read.tag_reader import TagReader, TagSyntax, unescape
 from mlx_fill.parsers.schema import NO_SCHEMA, Schema
 from mlx_fill.parsers.tools import Tool
 
@@ -47,7 +47,7 @@ class CallReader:
         self._stray_start: int | None = None
         self._unsettled: _Unsettled | None = None
 
-    def read(self, bare: bool, forms: Sequence[Form] = ()) -> Step[None]:
+    def read(self, bare: bool, forms: Sequence[CallForm] = ()) -> Reading[None]:
         """Read from an opener, as far as the text is calls. It may be no further than the opener."""
         scan = self._scan
         start = furthest = scan.tell()
@@ -80,7 +80,7 @@ class CallReader:
                 self._stray_start = self._unsettled.start
         self._unsettled = None
 
-    def _string_goes_on(self, form: Form, end: int) -> Step[bool]:
+    def _string_goes_on(self, form: CallForm, end: int) -> Reading[bool]:
         """Whether the text from a call's `end` to the next markup reads as the rest of one of its strings."""
         scan, here, pieces = self._scan, self._scan.tell(), list[str]()
         scan.seek(end)
@@ -98,7 +98,7 @@ class CallReader:
             self.strays.append(self._scan.since(self._stray_start))
         self._stray_start = None
 
-    def _section(self, form: Form) -> Step[None]:
+    def _section(self, form: CallForm) -> Reading[None]:
         scan, calls = self._scan, form.calls
         if not (yield from scan.take(form.section_open)) and not form.unwrapped:
             raise Broken
@@ -133,7 +133,7 @@ class CallReader:
         else:
             scan.seek(end)
 
-    def _call(self, form: Form) -> Step[bool]:
+    def _call(self, form: CallForm) -> Reading[bool]:
         """Read one call, and tell whether its tool is declared."""
         self.call = call = CallWriter(self.events, self.started, self._syntax.alphabet.decode, self._by_key)
         try:
@@ -160,7 +160,7 @@ class CallReader:
         self.call = None
         return call.started
 
-    def _head(self, form: Form, call: CallWriter) -> Step[None]:
+    def _head(self, form: CallForm, call: CallWriter) -> Reading[None]:
         # The name is whole before the rest of the marker is.
         for step, markers in ((self._scan.peek, form.name), (self._scan.take, form.open)):
             if not (found := (yield from step(markers))):
@@ -176,7 +176,7 @@ class CallReader:
         self.named = True
         self._settle()
 
-    def _arguments(self, form: Form, call: CallWriter) -> Step[None]:
+    def _arguments(self, form: CallForm, call: CallWriter) -> Reading[None]:
         scan, schema = self._scan, _schema(call)
         if isinstance(form.reader, TagSyntax):
             return (yield from TagReader(scan, form.reader, call, schema, self._tools).arguments())
@@ -186,10 +186,12 @@ class CallReader:
         yield from LiteralReader(scan, form.reader, call).arguments(schema)
         return call.write("}")
 
-    def _envelope(self, form: Form, keys: Envelope, syntax: LiteralSyntax, call: CallWriter) -> Step[None]:
+    def _envelope(
+        self, form: CallForm, keys: Envelope, syntax: LiteralSyntax, call: CallWriter
+    ) -> Reading[None]:
         scan = self._scan
         reader = LiteralReader(scan, syntax, call)
-        early = Writer(call.decode)  # Arguments before the name wait for the schema that types them.
+        early = JsonWriter(call.decode)  # Arguments before the name wait for the schema that types them.
         first, has_arguments, has_others = True, False, False
         yield from reader.expect("{")
         while True:
@@ -218,13 +220,13 @@ class CallReader:
                 yield from reader.argument(key, _schema(call))
             else:
                 has_others = has_others or key not in (keys.id_key, *_BARE_EXTRAS)
-                yield from LiteralReader(scan, syntax, Writer()).value()
+                yield from LiteralReader(scan, syntax, JsonWriter()).value()
         # Other keys in place of the arguments are arguments gone astray. The call must not run without.
         if call.name is None or (not has_arguments and (has_others or self._bare)):
             raise Broken
         return call.write("}" if has_arguments else "{}")
 
-    def _expect_end(self, form: Form) -> Step[None]:
+    def _expect_end(self, form: CallForm) -> Reading[None]:
         """Where a call's own closing markup is missing, what follows must show that the call is over."""
         if not ((yield from self._scan.finished()) or (yield from self._scan.peek(form.after))):
             raise Broken

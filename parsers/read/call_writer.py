@@ -9,7 +9,7 @@ from mlx_fill.parsers.tools import Tool
 quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Writer:
+class JsonWriter:
     """Collects JSON text, and is told where each top-level argument begins and ends."""
 
     def __init__(self, decode: Callable[[str], str] = str) -> None:
@@ -41,7 +41,7 @@ class Writer:
         self.key = None
 
 
-class CallWriter(Writer):
+class CallWriter(JsonWriter):
     """Makes events of a call. They wait for a declared tool's name, which may follow the arguments."""
 
     def __init__(self, events: list[Event], index: int, decode: Callable[[str], str], by_key: bool) -> None:

@@ -19,20 +19,20 @@ _KEY_CHARACTER = rf"""[^:,{{}}()\[\]"'<\s{CODES}]"""
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class LiteralStyle:
     quotes: tuple[Quote, ...]
     forgiving: bool = True  # Whether Python's constants and a trailing comma are legal.
     bare_key: str = ""  # What a key without quotes may be.
     brackets: str = "{}"
     assign: str = ":"
-    inner: "Dialect | None" = None  # For what is nested in a value, where that differs.
+    inner: "LiteralStyle | None" = None  # For what is nested in a value, where that differs.
 
 
-JSON = Dialect((backslashed('"', forgiving=False),), forgiving=False)
-FORGIVING = Dialect((backslashed('"'), backslashed("'")))
+JSON = LiteralStyle((backslashed('"', forgiving=False),), forgiving=False)
+FORGIVING = LiteralStyle((backslashed('"'), backslashed("'")))
 
 
-def dialect_of(literals: Literals) -> Dialect:
+def style_of(literals: Literals) -> LiteralStyle:
     words = f"{_KEY_CHARACTER}{{1,64}}( {_KEY_CHARACTER}{{1,64}}){{0,8}}"
     inner = replace(FORGIVING, bare_key=words if literals.assign == ":" else "")
     outer = inner.quotes
@@ -45,7 +45,7 @@ def dialect_of(literals: Literals) -> Dialect:
     elif literals.quote != '"':
         outer = (Quote(literals.quote, f"[^{CODES}]", slip=f"[{CODES}]"), backslashed('"'))
         inner = replace(inner, quotes=outer)
-    return Dialect(outer, True, inner.bare_key or _WORD, literals.brackets, literals.assign, inner)
+    return LiteralStyle(outer, True, inner.bare_key or _WORD, literals.brackets, literals.assign, inner)
 
 
 def scalar(shape: Shape, python: bool = True) -> str:
@@ -57,16 +57,16 @@ def scalar(shape: Shape, python: bool = True) -> str:
 
 
 class LiteralGrammar:
-    def __init__(self, rules: Rules, shapes: Shapes, dialect: Dialect) -> None:
+    def __init__(self, rules: Rules, shapes: Shapes, style: LiteralStyle) -> None:
         self._rules = rules
         self._shapes = shapes
-        self._dialect = dialect
+        self._style = style
         self._comma = rules.spaced(",")
         self._gap = rules.gap()
 
     def value(self, shapes: Sequence[Shape]) -> str:
         """Any of the shapes, after some whitespace."""
-        inner = self._dialect.inner
+        inner = self._style.inner
         nested = LiteralGrammar(self._rules, self._shapes, inner) if inner else self
         names = [(nested if shape.kind in ("object", "array") else self)._rule(shape) for shape in shapes]
         return self._rules.named(f"{self._gap} {either(names)}")
@@ -79,26 +79,26 @@ class LiteralGrammar:
 
     def object(self, members: Sequence[Member]) -> str:
         return self._bracketed(
-            self._dialect.brackets, self._rules.any_order(members, self._comma, self._shapes.strict)
+            self._style.brackets, self._rules.any_order(members, self._comma, self._shapes.strict)
         )
 
     @property
     def _assign(self) -> str:
-        return " ?" + literal(self._dialect.assign)
+        return " ?" + literal(self._style.assign)
 
     @property
     def _key_quotes(self) -> tuple[Quote, ...]:
-        return self._dialect.quotes[:2] if self._dialect.assign == ":" else ()
+        return self._style.quotes[:2] if self._style.assign == ":" else ()
 
     def _rule(self, shape: Shape) -> str:
         make = {"object": self._object, "array": self._array, "string": self._string}.get(
             shape.kind, self._scalar
         )
-        return self._rules.rule((self._dialect, self._shapes.identity(shape)), lambda: make(shape))
+        return self._rules.rule((self._style, self._shapes.identity(shape)), lambda: make(shape))
 
     def _key(self, names: Sequence[str]) -> str:
         spellings = [quote.exactly(name) for name in names for quote in self._key_quotes]
-        if bare := self._dialect.bare_key:
+        if bare := self._style.bare_key:
             spellings += [literal(name) for name in names if re.fullmatch(bare, name) or not self._key_quotes]
         return either(spellings)
 
@@ -111,7 +111,7 @@ class LiteralGrammar:
                 continue
             # With an escape, another key could spell a declared one.
             quoted = [self._quoted(quote, f"/{quote.plain}*/" * bool(declared)) for quote in self._key_quotes]
-            others = either([*quoted, self._dialect.bare_key and f"/{self._dialect.bare_key}/"])
+            others = either([*quoted, self._style.bare_key and f"/{self._style.bare_key}/"])
             key = f"/{SPACE}/ ({others}{f' & ~/{declared}/' * bool(declared)}) /{self._assign}/"
             members.append(Member(f"{self._rules.terminal(key)} {self.value(shapes)}", repeats=True))
         return self.object(members)
@@ -123,13 +123,13 @@ class LiteralGrammar:
         )
 
     def _bracketed(self, brackets: str, body: str) -> str:
-        if self._dialect.forgiving and body != '""':
+        if self._style.forgiving and body != '""':
             body = f"({body.removesuffix('?')} {self._comma}?)" + "?" * body.endswith("?")
         return f"{self._rules.lexeme(literal(brackets[0]))} {body} {self._rules.spaced(literal(brackets[1]))}"
 
     def _string(self, shape: Shape) -> str:
-        quotes = self._dialect.quotes
-        if shape.keywords and quotes[0].mark == '"' and not self._dialect.bare_key:
+        quotes = self._style.quotes
+        if shape.keywords and quotes[0].mark == '"' and not self._style.bare_key:
             return self._by_llguidance(shape) or self._string(Shape("string"))
         return self._rules.terminal(either(self._quoted(q, limits(shape, q, self._shapes)) for q in quotes))
 
@@ -139,7 +139,7 @@ class LiteralGrammar:
         return f"/{mark}/ ({body}{'' if quote.escape else f' & ~/{ANY}{mark}{ANY}/'}) /{mark}/"
 
     def _scalar(self, shape: Shape) -> str:
-        return self._by_llguidance(shape) or self._rules.lexeme(scalar(shape, self._dialect.forgiving))
+        return self._by_llguidance(shape) or self._rules.lexeme(scalar(shape, self._style.forgiving))
 
     def _by_llguidance(self, shape: Shape) -> str:
         def join(clauses: list[str]) -> str:
