@@ -16,7 +16,7 @@ import psutil
 
 from mlx_fill.parsers.events import Text
 from mlx_fill.server.values.conversation import Conversation
-from mlx_fill.server.values.generation import Finish, Tally, Token, Update
+from mlx_fill.server.values.generation import Finish, Started, Tally, Token, Update
 
 MEMORY_CAP_BYTES = 3 * 2**30
 M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
@@ -32,7 +32,7 @@ class PacedBackend:
     def healthy(self) -> bool:
         return True
 
-    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Callable[[], None]:
+    def start(self, conversation: Conversation, deliver: Callable[[Update], None]) -> Started:
         def run() -> None:
             for _ in range(conversation.limits.max_tokens or 0):
                 time.sleep(0.001)
@@ -40,7 +40,7 @@ class PacedBackend:
             deliver(Update(0, finish=Finish("length", Tally())))
 
         threading.Thread(target=run).start()
-        return lambda: None
+        return Started(lambda: None, 0, conversation.sampling)
 
 
 def _keep_no_freed_memory() -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -20,28 +21,58 @@ Model = TypeVar("Model", bound=BaseModel)
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 SURROGATE = re.compile("[\ud800-\udfff]")
+# Base64 in a data: URL, or under a key that a dialect has for it. Some encoders escape its / and +.
+ATTACHMENT = re.compile(rb'(?:;base64,|"(?:data|file_data|result)": ?")([A-Za-z0-9+/=\\]{256,}+)')
 LINGER_SECONDS = 5  # A refused client that is silent for this long has stopped sending.
 
 
-async def read_body(request: Request) -> bytes:
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise ApiError(415, f"Content-Encoding {encoding!r:.40} is not supported: send the body as it is.")
-    data = bytearray()
+class BodyReader:
+    """Parsing a body takes several times its size, so only a few large ones are held at once."""
+
+    def __init__(self) -> None:
+        self._large = asyncio.Semaphore(LIMITS.large_bodies)
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        """Parse the body inside the block, and do not keep it. Raises `ApiError`."""
+        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+            raise ApiError(
+                415, f"Content-Encoding {encoding!r:.40} is not supported: send the body as it is."
+            )
+        async with AsyncExitStack() as held:
+            try:
+                async with asyncio.timeout(LIMITS.body_seconds):
+                    data = await self._receive(request, held)
+            except TimeoutError:
+                limit = f"the limit 'body_seconds' of {LIMITS.body_seconds}"
+                raise ApiError(408, f"The body took over {limit}.") from None
+            except ClientDisconnect:
+                raise ApiError(400, "The connection closed before the body's end.") from None
+            yield data
+
+    async def _receive(self, request: Request, held: AsyncExitStack) -> bytes:
+        _enforce_size("body_bytes", int(request.headers.get("content-length", 0)))
+        data = bytearray()
+        async for chunk in request.stream():
+            if len(data) <= LIMITS.text_bytes < len(data) + len(chunk):
+                await held.enter_async_context(self._large)
+            data += chunk
+            _enforce_size("body_bytes", len(data))
+        return bytes(data)
+
+
+def _enforce_size(limit: str, size: int) -> None:
     try:
-        enforce("body_bytes", int(request.headers.get("content-length", 0)))
-        async with asyncio.timeout(LIMITS.body_seconds):
-            async for chunk in request.stream():
-                data += chunk
-                enforce("body_bytes", len(data))
+        enforce(limit, size)
     except ValueError as error:
         raise ApiError(413, f"The body is too large: {error}.", code="request_too_large") from None
-    except TimeoutError:
-        raise ApiError(
-            408, f"The body took over the limit 'body_seconds' of {LIMITS.body_seconds}."
-        ) from None
-    except ClientDisconnect:
-        raise ApiError(400, "The connection closed before the body's end.") from None
-    return bytes(data)
+
+
+def _enforce_text_size(data: bytes) -> None:
+    """A history of screenshots is large and costs the model nothing. As much text could never fit."""
+    if len(data) > LIMITS.text_bytes:
+        attached = sum(match.end() - match.start(1) for match in ATTACHMENT.finditer(data))
+        _enforce_size("text_bytes", len(data) - attached)
 
 
 class DiscardUnreadBody:
@@ -81,6 +112,7 @@ class DiscardUnreadBody:
 
 
 def validate(model: type[Model], data: bytes) -> Model:
+    _enforce_text_size(data)
     try:
         enforce("commas_and_brackets", sum(map(data.count, (b",", b"[", b"{"))))
         value = parse_json(data)
@@ -115,4 +147,6 @@ def _brackets(data: bytes) -> bytes:
     most = 2 * LIMITS.commas_and_brackets
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_BRACKETS)
     # Dropping adjacent quotes keeps every bracket on its side, and leaves few pieces to split.
-    return b"".join(marks.replace(b'""', b"").split(b'"', most)[::2])[:most]
+    pieces = marks.replace(b'""', b"").split(b'"', most)
+    outside_strings = pieces[::2]
+    return b"".join(outside_strings)[:most]

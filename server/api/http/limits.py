@@ -8,7 +8,9 @@ from pydantic import AfterValidator, BeforeValidator
 
 @dataclass(frozen=True, slots=True)
 class RequestLimits:
-    body_bytes: int = 16 * 2**20
+    body_bytes: int = 64 * 2**20
+    text_bytes: int = 16 * 2**20  # The body without its attachments' base64.
+    large_bodies: int = 2  # Those over `text_bytes` that are held at once. Others wait.
     body_seconds: int = 60
     # Counted in strings too, since call arguments are JSON inside a string.
     commas_and_brackets: int = 1_000_000

@@ -43,13 +43,13 @@ def _recall(store: Store, response_id: str | None) -> list[InputItem]:
 
 def _resolve(store: Store, items: Sequence[InputItem]) -> Iterator[InputItem]:
     """A client that names its items cannot send them instead, so refusing one would end its conversation."""
-    room, missing = LIMITS.body_bytes, 0
+    room, missing = LIMITS.text_bytes, 0
     for item in items:
         if item.type != "item_reference":
             yield item
         elif stored := store.item(item.id):
             if (room := room - len(stored)) < 0:
-                limit = f"the limit 'body_bytes' of {LIMITS.body_bytes}"
+                limit = f"the limit 'text_bytes' of {LIMITS.text_bytes}"
                 raise RequestError(f"input: the items that it refers to are over {limit}.", "input")
             yield InputItem.model_validate_json(stored)
         else:

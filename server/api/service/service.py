@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlx_fill.configs.http import HttpSettings
-from mlx_fill.server.api.http.body import read_body, validate
+from mlx_fill.server.api.http.body import BodyReader, validate
 from mlx_fill.server.api.http.errors import ApiError
 from mlx_fill.server.api.http.wire import Json, json_response
 from mlx_fill.server.api.monitor.monitor import Monitor, Record
@@ -33,6 +33,7 @@ class Service:
         self.backend = backend
         self.settings = settings
         self.monitor = Monitor(backend)
+        self._bodies = BodyReader()
         self._open: set[Generation] = set()
 
     async def generate(
@@ -66,7 +67,8 @@ class Service:
         self._open.add(generation)
         try:
             with self._refusals(record.endpoint, model):
-                exchange = await run_in_threadpool(begin, await read_body(request))
+                async with self._bodies.read(request) as data:
+                    exchange = await run_in_threadpool(begin, data)
         except BaseException:
             self._open.discard(generation)
             raise
@@ -80,8 +82,8 @@ class Service:
     ) -> Response:
         """For the endpoints that generate nothing."""
         with self._refusals(request.scope["path"], model):
-            data = await read_body(request)
-            return await run_in_threadpool(lambda: json_response(answer(validate(model, data))))
+            async with self._bodies.read(request) as data:
+                return await run_in_threadpool(lambda: json_response(answer(validate(model, data))))
 
     def end_open_requests(self) -> None:
         for generation in self._open:

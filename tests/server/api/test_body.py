@@ -1,14 +1,16 @@
+import asyncio
 import gzip
 import json
 import re
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_fill.server.api.http.body import parse_json
+from mlx_fill.server.api.http.body import BodyReader, parse_json
 from mlx_fill.server.api.http.limits import LIMITS
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, asking, refusal, rendered
 
@@ -23,9 +25,9 @@ def tools(count, **fields):
     return [{"function": {"name": f"t{i}"} | fields} for i in range(count)]
 
 
-def padded(size):
-    body = json.dumps(asking(CHAT, unknown=""))
-    return (body[:-2] + " " * (size - len(body)) + body[-2:]).encode()
+def padded(size, start="", filler=b" "):
+    body = json.dumps(asking(CHAT, unknown=start)).encode()
+    return body[:-2] + filler * (size - len(body)) + body[-2:]
 
 
 def with_commas(count):
@@ -34,7 +36,8 @@ def with_commas(count):
 
 
 OF_SIZE = {
-    "body_bytes": padded,
+    "body_bytes": lambda n: padded(n, "data:image/png;base64,", b"A"),
+    "text_bytes": padded,
     "commas_and_brackets": with_commas,
     "objects": lambda n: asking(CHAT, unknown=[{}] * (n - 2)),
     "nesting": lambda n: asking(CHAT, tools=tools(1, parameters={"default": nested(n - 5)})),
@@ -60,8 +63,10 @@ def test_limit_admits_its_size_and_names_itself_beyond(http, limit):
     assert "over the limit" not in at_limit.text
     if at_limit.status_code != 200:  # It passed the limit, and is too much for this model.
         assert re.search("context_length_exceeded|template", at_limit.text)
-    for size in (most + 1, most * 3):
-        error = refusal(http, CHAT, OF_SIZE[limit](size), 413 if limit == "body_bytes" else 400)
+    for size in (most + 1, most * 2):
+        error = refusal(
+            http, CHAT, OF_SIZE[limit](size), 413 if limit in ("body_bytes", "text_bytes") else 400
+        )
         assert f"'{limit}' of {most}" in error["message"]
 
 
@@ -71,7 +76,42 @@ def test_compressed_body_is_refused_by_name(http):
 
 
 def test_body_without_a_length_is_held_to_the_limit(http):
-    assert http.post(CHAT, content=(b" " * 2**20 for _ in range(20))).status_code == 413
+    assert http.post(CHAT, content=(b" " * 2**20 for _ in range(65))).status_code == 413
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_long_history_of_screenshots_is_served(http, path):
+    data = "iVBORw0KGgo+/A==" * 2**16
+    image = {
+        CHAT: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+        RESPONSES: {"type": "input_image", "image_url": f"data:image/png;base64,{data}"},
+        MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
+    }[path]
+    body = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": [image]}] * 20}
+    assert rendered(http, path, body).count("The image was left out") == 20
+
+
+def test_large_bodies_take_turns_and_a_small_one_passes_them():
+    async def scenario():
+        reader, held, done = BodyReader(), [], asyncio.Event()
+
+        async def hold(size):
+            async def stream():
+                yield bytes(size)
+
+            async with reader.read(SimpleNamespace(headers={}, stream=stream)) as data:
+                held.append(len(data))
+                await done.wait()
+
+        large = LIMITS.text_bytes + 1
+        tasks = asyncio.gather(*map(hold, (large, large, large, 1)))
+        await asyncio.sleep(0.01)
+        assert held == [large, large, 1]
+        done.set()
+        await tasks
+        assert held == [large, large, 1, large]
+
+    asyncio.run(scenario())
 
 
 def test_long_text_is_not_tokenized(http):

@@ -185,7 +185,7 @@ def test_server_beyond_loopback_answers_addresses_and_its_own_page_but_not_forei
     [(CHAT, {}, 413), (CHAT, {"Origin": ORIGIN}, 403), ("/v1/nothing", {}, 404)],
 )
 def test_client_that_sends_all_before_it_reads_gets_the_refusal(http, path, headers, status):
-    request = Request(str(http.base_url.join(path)), b" " * 2 * LIMITS.body_bytes, headers)
+    request = Request(str(http.base_url.join(path)), bytes(LIMITS.body_bytes + 1), headers)
     with pytest.raises(HTTPError) as refused:
         build_opener(ProxyHandler({})).open(request, timeout=60)
     assert refused.value.code == status

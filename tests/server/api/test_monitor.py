@@ -33,10 +33,21 @@ def test_metrics_status_and_log_agree_with_usage_and_hold_no_text(obedient, capl
     assert samples["requests_total", CHAT, "ok"] == samples["requests_total", CHAT, "400"] == 1
     assert samples["prompt_tokens_total",] == usage["prompt_tokens"]
     assert samples["asserted_tokens_total",] == usage["fill"]["asserted"] > 0
+    assert samples["overruled_tokens_total",] == usage["fill"]["overruled"] == 0
     assert samples["first_token_seconds_count",] == 1
     assert samples["budget_bytes",] > 0
     (row,) = status.json()["recent"]
     assert row["output_tokens"] == samples["output_tokens_total",] == usage["completion_tokens"]
     (line,) = [message for message in caplog.messages if reply["id"] in message]
-    assert all(f" {name}=" in line for name in ("first_token", "speed", "cached", "filled"))
+    assert all(f" {name}=" in line for name in ("first_token", "speed", "cached", "filled", "overruled"))
     assert not any(secret in caplog.text + metrics + status.text for secret in ("Secretville", order(text)))
+
+
+def test_tokens_that_a_constraint_refused_are_counted(obedient):
+    with http_server(obedient) as served, client_for(served) as http:
+        overruled = whole(http, CHAT, asking(CHAT, "Maybe", guided_choice=["Yes", "No"]))["usage"]["fill"][
+            "overruled"
+        ]
+        eventually(lambda: http.get("/status").json()["recent"])
+        assert http.get("/status").json()["recent"][0]["overruled_tokens"] == overruled > 0
+        assert f"mlx_fill_overruled_tokens_total {overruled}.0" in http.get("/metrics").text

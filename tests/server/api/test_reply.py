@@ -6,6 +6,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -21,6 +22,7 @@ from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.service.generation import Generation
+from mlx_fill.server.api.shared.dialect import RequestContext
 from mlx_fill.server.values.generation import Finish, Tally, Update
 from tests.server.api.support import (
     CHAT,
@@ -166,7 +168,8 @@ def test_broken_call_beside_a_good_one_is_never_runnable(path, model, exchange, 
     update = Update(0, events, finish=Finish("tool_calls", Tally()))
 
     def run(stream):
-        writer = exchange(model.model_validate(asking(path, stream=stream)), "m").writer
+        context = RequestContext(SimpleNamespace(name="m"), {})
+        writer = exchange(model.model_validate(asking(path, stream=stream)), context).writer
         return [*writer.open(), *writer.write(update), *writer.close()], writer
 
     assert cut in json.dumps(run(stream=True)[0][-2:])

@@ -59,7 +59,7 @@ def test_nothing_is_kept_without_store(http):
 
 def test_references_cannot_multiply_into_more_than_a_body(http):
     (item,) = whole(http, RESPONSES, asking(RESPONSES, "=" * 1000))["output"]
-    assert "body_bytes" in refusal(http, RESPONSES, {"input": [{"id": item["id"]}] * 19_000})["message"]
+    assert "text_bytes" in refusal(http, RESPONSES, {"input": [{"id": item["id"]}] * 19_000})["message"]
 
 
 def test_input_tokens_are_counted_as_the_reply_counts_them(sdk):
