@@ -14,7 +14,7 @@ from mlx_fill.server.api.chat import writer as chat
 from mlx_fill.server.api.chat.request import ChatRequest
 from mlx_fill.server.api.completions import writer as completions
 from mlx_fill.server.api.completions.request import CompletionRequest
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.guard import add_guards
 from mlx_fill.server.api.http.wire import json_response
 from mlx_fill.server.api.messages import writer as messages

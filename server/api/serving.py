@@ -45,10 +45,10 @@ def serve(
     backend: Backend, settings: HttpSettings, sock: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
     """Returns after a signal, or once the backend is no longer healthy. The base URL ends in /v1."""
-    Server(backend, settings, lambda: on_ready(base_url(sock))).run([sock])
+    HttpServer(backend, settings, lambda: on_ready(base_url(sock))).run([sock])
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     """Off the main thread, where no signal arrives, set `should_exit` to stop it."""
 
     def __init__(self, backend: Backend, settings: HttpSettings, on_ready: Callable[[], None]) -> None:

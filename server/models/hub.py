@@ -58,12 +58,17 @@ class _Files:
 
     def fetch(self, revision: str | None = None, *, offline: bool = False) -> Path:
         """Without a revision, it also records the newest one as the cached copy."""
+        patterns = [*_SMALL_FILES]
+        if self.weights:
+            patterns.append(_WEIGHTS)
+        if self.code:
+            patterns.append("*.py")
         with nullcontext() if self.weights else disable_progress_bars():
             folder = snapshot_download(
                 self.model,
                 revision=revision,
                 local_files_only=offline,
-                allow_patterns=[*_SMALL_FILES, *[_WEIGHTS] * self.weights, *["*.py"] * self.code],
+                allow_patterns=patterns,
                 ignore_patterns=_OTHER_RUNTIMES,
             )
         return Path(folder)

@@ -113,6 +113,7 @@ class Conversation:
 
 def extend_system(messages: Sequence[Message], text: str) -> list[Message]:
     """Add a paragraph to the system message, where it stays put from turn to turn."""
-    has_system = bool(messages) and messages[0].role == "system"
-    opening = messages[0] if has_system else Message("system", "You are a helpful assistant.")
-    return [replace(opening, content=f"{opening.content}\n\n{text}"), *messages[has_system:]]
+    if not messages or messages[0].role != "system":
+        messages = [Message("system", "You are a helpful assistant."), *messages]
+    opening, *rest = messages
+    return [replace(opening, content=f"{opening.content}\n\n{text}"), *rest]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from mlx_fill.configs.settings import Settings
 from mlx_fill.parsers.message import collect
 from mlx_fill.server.api.background import serving
-from mlx_fill.server.api.serving import Server
+from mlx_fill.server.api.serving import HttpServer
 from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.model.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine
@@ -50,7 +50,7 @@ def scripted_backend(script, card=None, opener=OPENER, **settings):
 class Served:
     url: str  # Ends in /v1.
     backend: ModelBackend
-    server: Server
+    server: HttpServer
 
 
 @contextmanager

@@ -21,9 +21,9 @@ from mlx_fill.server.api.shared.fields import (
     TopLogprobs,
     Unsupported,
 )
+from mlx_fill.server.api.shared.functions import Arguments, ChoiceMode, Function, among, mode_as_object
 from mlx_fill.server.api.shared.templated import Templated
 from mlx_fill.server.api.shared.toolbox import Toolbox
-from mlx_fill.server.api.shared.tools import Arguments, Function, Mode, among, mode_as_object
 from mlx_fill.server.values.conversation import Conversation, Message, RequestError, ToolChoice
 
 FunctionType = Annotated[str, Only(("function",))]
@@ -94,7 +94,7 @@ class AllowedTools(Body):
 
 
 class ChatToolChoice(Body):
-    type: Literal[Mode, "function", "allowed_tools"] = "function"
+    type: Literal[ChoiceMode, "function", "allowed_tools"] = "function"
     function: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
 
@@ -124,7 +124,7 @@ class ChatRequest(Completing, Templated, Constrained):
     messages: Annotated[Many[ChatMessage], at_most("messages")]
     tools: Annotated[Many[ChatTool], at_most("tools")] = ()
     tool_choice: Annotated[
-        ChatToolChoice, BeforeValidator(mode_as_object, json_schema_input_type=Mode | ChatToolChoice)
+        ChatToolChoice, BeforeValidator(mode_as_object, json_schema_input_type=ChoiceMode | ChatToolChoice)
     ] = ChatToolChoice(type="auto")
     parallel_tool_calls: bool = True
     documents: Annotated[Many[Document], at_most("documents")] = ()

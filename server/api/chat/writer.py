@@ -117,7 +117,8 @@ class ChatWriter(ChoicesWriter):
         if self._document_ids and source.call == 0:
             ids, position = self._document_ids, source.result
         else:
-            ids, position = self._call_ids, source.call - bool(self._document_ids)
+            first_call = 1 if self._document_ids else 0  # Documents count as the results of call 0.
+            ids, position = self._call_ids, source.call - first_call
         return ids[position] if position < len(ids) else None
 
 

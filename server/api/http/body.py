@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_fill.parsers.strict_json import strict_json
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS, enforce
 
-Model = TypeVar("Model", bound=BaseModel)
+AnyModel = TypeVar("AnyModel", bound=BaseModel)
 
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -111,7 +111,7 @@ class DiscardUnreadBody:
         await self._app(scope, read, write)
 
 
-def validate(model: type[Model], data: bytes) -> Model:
+def validate(model: type[AnyModel], data: bytes) -> AnyModel:
     _enforce_text_size(data)
     try:
         enforce("commas_and_brackets", sum(map(data.count, (b",", b"[", b"{"))))

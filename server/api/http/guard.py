@@ -13,9 +13,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlx_fill.configs.http import HttpSettings
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.body import DiscardUnreadBody
 from mlx_fill.server.api.http.callers import Callers, host_name
-from mlx_fill.server.api.http.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.messages.tools import DeclaredTool, MessagesToolChoice, toolbox_of
-from mlx_fill.server.api.messages.turns import Turn, read_turns
+from mlx_fill.server.api.messages.tool_types import DeclaredTool, MessagesToolChoice, toolbox_of
+from mlx_fill.server.api.messages.turns import MessagesTurn, read_turns
 from mlx_fill.server.api.shared.answers import AnswerFormat, Constrained
 from mlx_fill.server.api.shared.content import Content, joined, whole_turns
 from mlx_fill.server.api.shared.fields import Body, Many, Stop, TokenLimit, Unsupported
@@ -27,7 +27,7 @@ class OutputConfig(Body):
 class MessagesRequest(Templated, Constrained):
     own_words: ClassVar = {"response_format": "output_config.format", "stop": "stop_sequences"}
 
-    messages: Annotated[Many[Turn], at_most("messages")]
+    messages: Annotated[Many[MessagesTurn], at_most("messages")]
     system: Content = ()
     tools: Annotated[Many[DeclaredTool], at_most("tools")] = ()
     tool_choice: MessagesToolChoice = MessagesToolChoice()

@@ -9,12 +9,12 @@ from pydantic import BeforeValidator, Field
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.messages.tools import ChangedTool
+from mlx_fill.server.api.messages.tool_types import ChangedTool
 from mlx_fill.server.api.shared.content import Part, as_parts, as_summary, joined, text_in, text_of
 from mlx_fill.server.api.shared.fields import Body, Many
+from mlx_fill.server.api.shared.functions import Arguments
 from mlx_fill.server.api.shared.templated import Effort
 from mlx_fill.server.api.shared.toolbox import Toolbox
-from mlx_fill.server.api.shared.tools import Arguments
 from mlx_fill.server.values.conversation import Message
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -80,7 +80,8 @@ class ContentBlock(Part, ToolChange):
         if self.type == "tool_result":
             loads = toolbox.load(block.tool_name for block in self.content)
             # Templates have no flag for a failed call, so the text has to say it.
-            yield Message("tool", "Error: " * self.is_error + text, call_id=self.tool_use_id, loads=loads)
+            text = f"Error: {text}" if self.is_error else text
+            yield Message("tool", text, call_id=self.tool_use_id, loads=loads)
         elif self.type == "compaction":
             if text:
                 yield Message("user", as_summary(text))
@@ -98,7 +99,7 @@ class TurnConfig(Body):
     effort: Effort | None = None
 
 
-class Turn(Body):
+class MessagesTurn(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         Many[ContentBlock],
@@ -118,7 +119,7 @@ class Turn(Body):
             yield Message("assistant", calls=calls)
 
 
-def read_turns(turns: Sequence[Turn], toolbox: Toolbox) -> Iterable[Message]:
+def read_turns(turns: Sequence[MessagesTurn], toolbox: Toolbox) -> Iterable[Message]:
     last_question = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     for at, turn in enumerate(turns):
         cleared = turn.role == "system" and turn.clear_at == "next_user_message" and at < last_question

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.shared.blocks import Block, BlockWriter

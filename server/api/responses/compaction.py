@@ -21,7 +21,7 @@ REQUEST = (
 
 
 def summarising(conversation: Conversation, tokens: int) -> Conversation:
-    """Asks for a summary of this many tokens at most. The tools stay in the prompt, which so stays cached."""
+    """Asks for a summary of this many tokens at most. The tools stay, so that the prompt stays cached."""
     return replace(
         conversation,
         messages=(*conversation.messages, Message("user", REQUEST)),

@@ -4,12 +4,12 @@ from functools import partial
 
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.responses import compaction, fitting
+from mlx_fill.server.api.responses.catalogue import Catalogue
 from mlx_fill.server.api.responses.history import as_json, history_of
 from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.responses.request import CompactRequest, ResponsesRequest
 from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.responses.summary import CompactedWriter, SummaryWriter
-from mlx_fill.server.api.responses.tools import Catalogue
 from mlx_fill.server.api.responses.writer import ResponsesWriter
 from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
@@ -23,7 +23,7 @@ class Responses:
         self._backend = backend
         self._reply_tokens = min(MOST_REPLY_TOKENS, backend.context_tokens // 8)
         self._fits = fitting.within(backend.context_tokens - self._reply_tokens, self._count)
-        # Of the user's words, about a quarter of the context stays beside a summary.
+        # Of the user's messages, beside a summary. At four characters a token, a quarter of the context.
         self._kept_characters = backend.context_tokens
         self.store = Store()
 

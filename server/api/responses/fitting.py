@@ -1,5 +1,6 @@
 """Shortens a conversation that has outgrown the context, for the requests that allow it."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -41,9 +42,10 @@ def without_oldest(conversation: Conversation, fits: Fits) -> Conversation:
     if not cuts:
         return conversation
     least = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda first: fits(from_message(first)))
-    ample = -(-least // DROPPED_AT_ONCE) * DROPPED_AT_ONCE
+    rounded = math.ceil(least / DROPPED_AT_ONCE) * DROPPED_AT_ONCE
     # Rounding up must not cost more than half of the messages that would have fitted.
-    return from_message(cuts[ample if 2 * (ample - least) < len(cuts) - least else least])
+    is_cheap = rounded - least < (len(cuts) - least) / 2
+    return from_message(cuts[rounded if is_cheap else least])
 
 
 def clipped(conversation: Conversation, fits: Fits) -> Conversation:

@@ -8,13 +8,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.responses.tools import SEARCH, Catalogue, ToolList, ToolUpdate, flat_name
+from mlx_fill.server.api.responses.catalogue import SEARCH, Catalogue, ToolList, ToolUpdate, flat_name
 from mlx_fill.server.api.shared import attachments
 from mlx_fill.server.api.shared.answers import AnswerFormat
 from mlx_fill.server.api.shared.content import TEXT_KEYS, Content, Role, spoken, text_in, text_of
 from mlx_fill.server.api.shared.fields import Body, Many
-from mlx_fill.server.api.shared.templated import Reasoning
-from mlx_fill.server.api.shared.tools import Arguments
+from mlx_fill.server.api.shared.functions import Arguments
+from mlx_fill.server.api.shared.templated import ReasoningOptions
 from mlx_fill.server.values.conversation import Message, RequestError
 
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
@@ -35,12 +35,12 @@ class Configuration(Body):
     """What a `configuration_update` item sets."""
 
     tools: ToolUpdate = ToolUpdate()
-    reasoning: Reasoning = Reasoning()
+    reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
 
 
 class InputItem(Body):
-    """An item of a type that has no reading of its own is read as the call, result or text that it is."""
+    """An item of a type outside `KNOWN` is read as a call, a result or text, whichever it resembles."""
 
     type: str = "message"
     id: str = ""  # Of the item that an `item_reference` stands for.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from mlx_fill.server.api.responses.catalogue import Catalogue, DeclaredTools, ResponsesToolChoice
 from mlx_fill.server.api.responses.items import Input, InputItem, TextOptions
-from mlx_fill.server.api.responses.tools import Catalogue, DeclaredTools, ResponsesToolChoice
 from mlx_fill.server.api.shared.answers import Constrained
 from mlx_fill.server.api.shared.content import whole_turns
 from mlx_fill.server.api.shared.fields import (
@@ -19,8 +19,8 @@ from mlx_fill.server.api.shared.fields import (
     Unsupported,
     UnsupportedIfSet,
 )
+from mlx_fill.server.api.shared.functions import ChoiceMode, mode_as_object
 from mlx_fill.server.api.shared.templated import Templated
-from mlx_fill.server.api.shared.tools import Mode, mode_as_object
 from mlx_fill.server.values.conversation import Conversation, Message, RequestError
 from mlx_fill.server.values.generation import Limits
 
@@ -45,7 +45,7 @@ class ResponsesRequest(Templated, Constrained):
     tools: DeclaredTools = ()
     tool_choice: Annotated[
         ResponsesToolChoice,
-        BeforeValidator(mode_as_object, json_schema_input_type=Mode | ResponsesToolChoice),
+        BeforeValidator(mode_as_object, json_schema_input_type=ChoiceMode | ResponsesToolChoice),
     ] = ResponsesToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

@@ -3,7 +3,7 @@
 import json
 
 from mlx_fill.configs.lru import Lru
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS, RequestLimits
 from mlx_fill.server.api.http.wire import Json, dumps
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mlx_fill.parsers.events import Text
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json, new_id
+from mlx_fill.server.api.responses.catalogue import OfferedTool
 from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.responses.tools import Offer
 from mlx_fill.server.api.responses.writer import ResponsesWriter
 from mlx_fill.server.api.shared.content import text_of
 from mlx_fill.server.api.shared.dialect import RequestContext
@@ -27,7 +27,7 @@ class SummaryWriter(ResponsesWriter):
         self,
         request: ResponsesRequest,
         context: RequestContext,
-        offers: Mapping[str, Offer],
+        offers: Mapping[str, OfferedTool],
         keep: Callable[[Json], None],
         seal: Seal,
     ) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 
 from mlx_fill.parsers.events import Text
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json, dumps, new_id
-from mlx_fill.server.api.responses.echo import echo
+from mlx_fill.server.api.responses.catalogue import SEARCH, OfferedTool
+from mlx_fill.server.api.responses.repeated_fields import repeated_fields
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.responses.tools import SEARCH, Offer
 from mlx_fill.server.api.shared.blocks import Block, BlockWriter
 from mlx_fill.server.api.shared.dialect import RequestContext
 from mlx_fill.server.api.shared.usage import fill_usage, logprob_entries
@@ -28,7 +28,7 @@ class ResponsesWriter(BlockWriter):
         self,
         request: ResponsesRequest,
         context: RequestContext,
-        offers: Mapping[str, Offer],
+        offers: Mapping[str, OfferedTool],
         keep: Callable[[Json], None],
     ) -> None:
         super().__init__(request.stream)
@@ -50,7 +50,7 @@ class ResponsesWriter(BlockWriter):
             "incomplete_details": None,
             "usage": None,
             "completed_at": None,
-            **echo(request),
+            **repeated_fields(request),
         }
 
     def note_start(self, started: Started) -> None:

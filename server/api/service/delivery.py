@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlx_fill.configs.http import HttpSettings
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS
 from mlx_fill.server.api.http.wire import Json, json_response, server_sent
 from mlx_fill.server.api.monitor.monitor import Record
-from mlx_fill.server.api.service.generation import Generation
+from mlx_fill.server.api.service.update_queue import UpdateQueue
 from mlx_fill.server.api.shared.dialect import Exchange
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 FAREWELL_SECONDS = 2  # After the drain, for the last error events to go out.
 
 
-class Reply(Response):
+class Delivery(Response):
     """Calls `release` once the response is over, however it ends."""
 
     def __init__(
         self,
         exchange: Exchange,
-        generation: Generation,
+        updates: UpdateQueue,
         record: Record,
         settings: HttpSettings,
         release: Callable[[], None],
@@ -39,7 +39,7 @@ class Reply(Response):
         self._streams = exchange.stream
         self._ends_with_done = exchange.ends_with_done
         self._unfinished = set(range(exchange.conversation.total_choices))
-        self._generation = generation
+        self._updates = updates
         self._record = record
         self._settings = settings
         self._release = release
@@ -76,7 +76,7 @@ class Reply(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def abort_on_disconnect() -> None:
             await receive()  # The body has been read, so only a disconnect is left to come.
-            self._generation.abort(ApiError(400, "The client disconnected.", code="disconnected"))
+            self._updates.abort(ApiError(400, "The client disconnected.", code="disconnected"))
 
         watcher = asyncio.create_task(abort_on_disconnect())
         try:
@@ -105,7 +105,7 @@ class Reply(Response):
                 yield frames
         except ApiError as error:
             self._record.outcome = error.code or "error"
-            self._generation.cancel()
+            self._updates.cancel()
             raise
         except Exception as error:
             # Once a stream is open, nothing further out can tell the client.
@@ -119,7 +119,7 @@ class Reply(Response):
         while self._unfinished and not frames:
             if (patience := deadline - time.monotonic()) <= 0:
                 return list(self._writer.idle())
-            for update in await self._generation.take(patience):
+            for update in await self._updates.take(patience):
                 if update.choice not in self._unfinished:
                     continue
                 if update.error is not None:

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.service.service import Model, Service
+from mlx_fill.server.api.service.service import AnyBody, Service
 from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.api.shared.fields import Body
 from mlx_fill.server.api.tokens import endpoints as tokens
@@ -23,15 +23,15 @@ class Posts:
         app.openapi = self._describe  # type: ignore[method-assign]
 
     def dialect(
-        self, path: str, model: type[Model], exchange: Callable[[Model, RequestContext], Exchange]
+        self, path: str, model: type[AnyBody], exchange: Callable[[AnyBody, RequestContext], Exchange]
     ) -> None:
         """Adds the route that generates, and the one under it that only renders the prompt."""
         service = self._service
 
-        def prepare(request: Request, body: Model) -> Exchange:
+        def prepare(request: Request, body: AnyBody) -> Exchange:
             return exchange(body, RequestContext(service.backend, request.headers))
 
-        def render(request: Request, body: Model) -> Json:
+        def render(request: Request, body: AnyBody) -> Json:
             return tokens.render(service.backend, prepare(request, body).conversation)
 
         self._add(path, model, lambda request: service.generate(request, model, partial(prepare, request)))
@@ -39,7 +39,7 @@ class Posts:
             f"{path}/render", model, lambda request: service.compute(request, model, partial(render, request))
         )
 
-    def plain(self, path: str, model: type[Model], answer: Callable[[Model], Json]) -> None:
+    def plain(self, path: str, model: type[AnyBody], answer: Callable[[AnyBody], Json]) -> None:
         self._add(path, model, lambda request: self._service.compute(request, model, answer))
 
     def _add(self, path: str, model: type[Body], handle: Callable[[Request], Awaitable[Response]]) -> None:

@@ -11,13 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlx_fill.configs.http import HttpSettings
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.body import BodyReader, validate
-from mlx_fill.server.api.http.errors import ApiError
 from mlx_fill.server.api.http.wire import Json, json_response
 from mlx_fill.server.api.monitor.monitor import Monitor, Record
 from mlx_fill.server.api.service.backend import Backend
-from mlx_fill.server.api.service.delivery import Reply
-from mlx_fill.server.api.service.generation import Generation
+from mlx_fill.server.api.service.delivery import Delivery
+from mlx_fill.server.api.service.update_queue import UpdateQueue
 from mlx_fill.server.api.shared.dialect import Exchange
 from mlx_fill.server.api.shared.fields import Body
 from mlx_fill.server.values.conversation import Conversation, RequestError
@@ -25,7 +25,7 @@ from mlx_fill.server.values.generation import QueueFullError, Started
 
 log = logging.getLogger(__name__)
 
-Model = TypeVar("Model", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 class Service:
@@ -34,18 +34,18 @@ class Service:
         self.settings = settings
         self.monitor = Monitor(backend)
         self._bodies = BodyReader()
-        self._open: set[Generation] = set()
+        self._open: set[UpdateQueue] = set()
 
     async def generate(
-        self, request: Request, model: type[Model], prepare: Callable[[Model], Exchange]
+        self, request: Request, model: type[AnyBody], prepare: Callable[[AnyBody], Exchange]
     ) -> Response:
-        record, generation = Record(request.scope["path"]), Generation()
+        record, updates = Record(request.scope["path"]), UpdateQueue()
 
         def start(conversation: Conversation) -> Started:
             if not self.backend.healthy():
                 raise ApiError(503, "The engine has stopped.")
-            started = self.backend.start(conversation, generation.deliver)
-            generation.attach(started.cancel)
+            started = self.backend.start(conversation, updates.deliver)
+            updates.attach(started.cancel)
             return started
 
         def begin(data: bytes) -> Exchange:
@@ -60,25 +60,25 @@ class Service:
                 raise _as_api_error(cause, model.own_words) from None
 
         def release() -> None:
-            generation.cancel()
-            self._open.discard(generation)
+            updates.cancel()
+            self._open.discard(updates)
             self.monitor.end(record)
 
-        self._open.add(generation)
+        self._open.add(updates)
         try:
             with self._refusals(record.endpoint, model):
                 async with self._bodies.read(request) as data:
                     exchange = await run_in_threadpool(begin, data)
         except BaseException:
-            self._open.discard(generation)
+            self._open.discard(updates)
             raise
         record.id, record.choices_per_prompt = exchange.writer.id, exchange.conversation.choices
         self.monitor.begin(record)
         start_sequel = partial(go_on, exchange.sequel) if exchange.sequel else None
-        return Reply(exchange, generation, record, self.settings, release, start_sequel)
+        return Delivery(exchange, updates, record, self.settings, release, start_sequel)
 
     async def compute(
-        self, request: Request, model: type[Model], answer: Callable[[Model], Json]
+        self, request: Request, model: type[AnyBody], answer: Callable[[AnyBody], Json]
     ) -> Response:
         """For the endpoints that generate nothing."""
         with self._refusals(request.scope["path"], model):
@@ -86,11 +86,11 @@ class Service:
                 return await run_in_threadpool(lambda: json_response(answer(validate(model, data))))
 
     def end_open_requests(self) -> None:
-        for generation in self._open:
-            generation.abort(ApiError(503, "The server is shutting down.", code="shutdown"))
+        for updates in self._open:
+            updates.abort(ApiError(503, "The server is shutting down.", code="shutdown"))
 
     @contextmanager
-    def _refusals(self, endpoint: str, model: type[Model]) -> Iterator[None]:
+    def _refusals(self, endpoint: str, model: type[AnyBody]) -> Iterator[None]:
         try:
             yield
         except Exception as cause:

@@ -9,17 +9,17 @@ from mlx_fill.server.api.http.body import parse_json
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.shared.fields import Body, Many, UnsupportedIfSet
-from mlx_fill.server.api.shared.tools import Schema
+from mlx_fill.server.api.shared.functions import BoundedSchema
 from mlx_fill.server.values.conversation import AnswerGrammar, AnswerSchema, RequestError
 
-Form = AnswerSchema | AnswerGrammar
+AnswerForm = AnswerSchema | AnswerGrammar
 
 
 def _parsed(schema: Any) -> Any:
     return parse_json(schema.encode()) if isinstance(schema, str) else schema
 
 
-SchemaOrText = Annotated[Schema, BeforeValidator(_parsed, json_schema_input_type=str | Json)]
+SchemaOrText = Annotated[BoundedSchema, BeforeValidator(_parsed, json_schema_input_type=str | Json)]
 GrammarText = Annotated[str, at_most("schema_bytes")]
 Choices = Annotated[Many[GrammarText], at_most("answer_choices")]
 
@@ -28,14 +28,14 @@ class AnswerFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "json_schema"
     name: str = "answer"
     description: str = ""
-    schema_: Schema | None = Field(None, alias="schema")
+    schema_: BoundedSchema | None = Field(None, alias="schema")
     strict: bool = False
 
     def answer(self) -> AnswerSchema | None:
         if self.type == "text":
             return None
         if self.schema_ is not None:
-            # A schema in JSON mode is llama.cpp's, which has no loose way to hold to one.
+            # A schema in JSON mode is llama.cpp's, which always enforces it strictly.
             return AnswerSchema(self.schema_, self.strict or self.type == "json_object", self.description)
         if self.type == "json_schema":
             raise RequestError("A format of type json_schema needs a schema.", "response_format")
@@ -96,7 +96,7 @@ class Constrained(Body):
         form = forms[0] if forms else None
         return (None, form) if isinstance(form, AnswerGrammar) else (form, None)
 
-    def _other_forms(self) -> Iterator[Form]:
+    def _other_forms(self) -> Iterator[AnswerForm]:
         nested = self.structured_outputs
         for param, schema in (
             ("structured_outputs.json", nested.json_),

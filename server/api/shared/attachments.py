@@ -38,7 +38,8 @@ def stand_in(kind: str, part: Json) -> str:
     if text := _text_file(file.get("file_data")):
         return f"{name}\n{text}" if name else text
     _log_once(kind)
-    return f"[The {kind} {name and f'{name!r} '}was left out here: this model can only read text.]"
+    what = f"{kind} {name!r}" if name else kind
+    return f"[The {what} was left out here: this model can only read text.]"
 
 
 def _text_file(url: object) -> str:

@@ -1,4 +1,4 @@
-"""A reply as a row of blocks that open, grow and close: the shape that Responses and Messages share."""
+"""A reply as a series of blocks that open, grow and close: the shape that Responses and Messages share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from mlx_fill.server.api.http.body import parse_json
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.values.generation import Finish, Update
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(slots=True)
 class Block:
-    kind: Kind
+    kind: BlockKind
     index: int
     name: str = ""
     key: str = field(default_factory=lambda: new_id(""))  # The random part of its ids.
@@ -77,14 +77,14 @@ class BlockWriter(ABC):
         """Also true of a stream that has sent part of a broken call, so that no client runs it."""
         return self._finish.reason == "length" or (self._streams and any(b.broken for b in self._blocks))
 
-    def _append(self, kind: Kind, text: str) -> Iterator[Json]:
+    def _append(self, kind: BlockKind, text: str) -> Iterator[Json]:
         if self._open is None or self._open.kind != kind:
             yield from self._begin(kind)
         block = self._blocks[-1]
         block.pieces.append(text)
         yield from self._grew(block, text)
 
-    def _begin(self, kind: Kind, name: str = "") -> Iterator[Json]:
+    def _begin(self, kind: BlockKind, name: str = "") -> Iterator[Json]:
         yield from self._end()
         self._open = Block(kind, self.first_block_index + len(self._blocks), name)
         self._blocks.append(self._open)

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.shared.fields import Completing
 from mlx_fill.server.api.shared.usage import fill_usage, total

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.values.conversation import Conversation
@@ -19,11 +19,11 @@ class RequestContext:
     headers: Mapping[str, str]
 
 
-class Writer(Protocol):
+class ReplyWriter(Protocol):
     """Turns updates into stream events. A whole reply is what the same calls leave behind."""
 
     id: str
-    named: bool  # Events carry their type as an SSE name.
+    named: bool  # Whether each event has an `event:` line with its type.
 
     def open(self) -> Iterable[Json]: ...
 
@@ -43,9 +43,10 @@ class Writer(Protocol):
 @dataclass(frozen=True, slots=True)
 class Exchange:
     conversation: Conversation
-    writer: Writer
+    writer: ReplyWriter
     stream: bool
     ends_with_done: bool = True  # A stream's last line is `data: [DONE]`.
     on_start: Callable[[Started], None] = lambda _: None  # Called before the writer opens.
-    # Gives a second conversation, off the event loop, once the first has its reply. The writer gets both.
+    # For compaction: makes a second conversation once the first has its reply. It is called off the event
+    # loop, and the writer gets both replies.
     sequel: Callable[[], Conversation] | None = None

@@ -22,7 +22,7 @@ def _with_flags(variables: dict[str, Any]) -> dict[str, Any]:
     return {name: _as_flag(value) for name, value in variables.items()}
 
 
-class Reasoning(Body):
+class ReasoningOptions(Body):
     """OpenAI's object, with OpenRouter's additions."""
 
     effort: Effort | None = None
@@ -30,7 +30,7 @@ class Reasoning(Body):
     max_tokens: TokenLimit = None
 
 
-class Thinking(Body):
+class ThinkingOptions(Body):
     """Anthropic's object, which DeepSeek and Z.ai also take in chat completions."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
@@ -52,7 +52,7 @@ def _as_thinking(value: Any) -> Any:
 
 
 AnyReasoning = Annotated[
-    Reasoning, BeforeValidator(_as_reasoning, json_schema_input_type=bool | Effort | Reasoning)
+    ReasoningOptions, BeforeValidator(_as_reasoning, json_schema_input_type=bool | Effort | ReasoningOptions)
 ]
 
 
@@ -61,11 +61,14 @@ class Templated(Generating):
 
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_with_flags)] = Field(default_factory=dict)
     enable_thinking: bool | None = None
-    think: AnyReasoning = Reasoning()
-    reasoning: AnyReasoning = Reasoning()
+    think: AnyReasoning = ReasoningOptions()
+    reasoning: AnyReasoning = ReasoningOptions()
     reasoning_effort: Effort | None = None
     thinking: (
-        Annotated[Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)] | None
+        Annotated[
+            ThinkingOptions, BeforeValidator(_as_thinking, json_schema_input_type=bool | ThinkingOptions)
+        ]
+        | None
     ) = None
     thinking_budget: TokenLimit = Field(
         None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.api.shared.tools import choose, distinct
+from mlx_fill.server.api.shared.functions import choose, distinct
 from mlx_fill.server.values.conversation import Conversation, Message, ToolChoice
 
 
@@ -38,7 +38,7 @@ class Toolbox:
         return new
 
     def change(self, add: Iterable[str] = (), remove: Iterable[str] = ()) -> Iterator[Message]:
-        """Load and withdraw tools between turns. Yields the message that tells the model, if any is news."""
+        """Load and withdraw tools between turns. Yields a message that tells the model of any change."""
         gone = [name for name in remove if self._offered.pop(name, None)]
         self._withdrawn.update(gone)
         notice = f"These tools can no longer be called: {', '.join(gone)}." if gone else ""

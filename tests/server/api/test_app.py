@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from openai import OpenAI
 
 from tests.server.api.support import CHAT, DIALECTS, asking, client_for, events_of
-from tests.support.cards import make_card, shared_text
+from tests.support.cards import shared_text
+from tests.support.tiny import tiny_card
 
 ROUTES = (*DIALECTS, "/v1/completions", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
 FUZZ_CASES = int(os.environ.get("FUZZ_CASES", "8"))  # For each route and each of two modes.
@@ -73,7 +74,8 @@ def test_no_body_from_the_openapi_description_fails_the_server(serve, mode):
     seeded = settings(
         max_examples=FUZZ_CASES, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
     )
-    with client_for(serve("Hello.", make_card(context=512))) as http:
+    # Unlike SmolLM2's, this vocabulary has every byte, and so can spell whatever a grammar demands.
+    with client_for(serve("Hello.", tiny_card(context=512))) as http:
         description = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
         for path in ROUTES:
             seeded(given(description[path]["POST"].as_strategy(generation_mode=mode))(fuzz))()

@@ -63,7 +63,7 @@ def test_limit_admits_its_size_and_names_itself_beyond(http, limit):
     assert "over the limit" not in at_limit.text
     if at_limit.status_code != 200:  # It passed the limit, and is too much for this model.
         assert re.search("context_length_exceeded|template", at_limit.text)
-    for size in (most + 1, most * 2):
+    for size in (most + 1,) if limit == "body_bytes" else (most + 1, most * 3):
         error = refusal(
             http, CHAT, OF_SIZE[limit](size), 413 if limit in ("body_bytes", "text_bytes") else 400
         )

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
-from mlx_fill.server.api.messages.tools import BUILT_IN
+from mlx_fill.server.api.messages.tool_types import BUILT_IN
 from mlx_fill.server.api.shared import attachments
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, WEATHER, asking, rendered, whole
 

@@ -15,13 +15,13 @@ from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart
 from mlx_fill.server.api.chat import writer as chat
 from mlx_fill.server.api.chat.request import ChatRequest
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS
 from mlx_fill.server.api.messages import writer as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.service.generation import Generation
+from mlx_fill.server.api.service.update_queue import UpdateQueue
 from mlx_fill.server.api.shared.dialect import RequestContext
 from mlx_fill.server.values.generation import Finish, Tally, Update
 from tests.server.api.support import (
@@ -133,17 +133,17 @@ def test_server_stops_when_the_engine_does(serve):
 
 def test_client_that_never_reads_is_cut_off():
     async def scenario():
-        generation, cancelled = Generation(), []
-        generation.attach(lambda: cancelled.append(True))
+        updates, cancelled = UpdateQueue(), []
+        updates.attach(lambda: cancelled.append(True))
         for _ in range(LIMITS.unread_steps):
-            generation.deliver(Update(0))
+            updates.deliver(Update(0))
         await asyncio.sleep(0)
         assert not cancelled
-        generation.deliver(Update(0))
+        updates.deliver(Update(0))
         await asyncio.sleep(0)
         assert cancelled
         with pytest.raises(ApiError, match="unread_steps"):
-            await generation.take(1)
+            await updates.take(1)
 
     asyncio.run(scenario())
 

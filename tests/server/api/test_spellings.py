@@ -6,8 +6,8 @@ import pytest
 
 from mlx_fill.server.api.chat.request import ChatRequest
 from mlx_fill.server.api.messages.request import MessagesRequest
+from mlx_fill.server.api.responses.catalogue import Catalogue
 from mlx_fill.server.api.responses.request import ResponsesRequest
-from mlx_fill.server.api.responses.tools import Catalogue
 from mlx_fill.server.api.shared import fields
 from mlx_fill.server.prompt.builder import PromptBuilder
 from mlx_fill.server.values.conversation import AnswerGrammar, AnswerSchema

@@ -40,8 +40,8 @@ def mode_as_object(choice: Any) -> Any:
     return {"type": choice} if isinstance(choice, str) else choice
 
 
-Mode = Literal["auto", "none", "required"]
-Schema = Annotated[Json, AfterValidator(_within_size)]
+ChoiceMode = Literal["auto", "none", "required"]
+BoundedSchema = Annotated[Json, AfterValidator(_within_size)]
 Arguments = Annotated[Json, BeforeValidator(_as_object, json_schema_input_type=str | Json)]
 # Formats write a name between quotes or inside a tag, without escapes.
 ToolName = Annotated[str, Field(pattern=r"""^[^\x00-\x20"<>\\]+$"""), at_most("tool_name_characters")]
@@ -50,7 +50,7 @@ ToolName = Annotated[str, Field(pattern=r"""^[^\x00-\x20"<>\\]+$"""), at_most("t
 class Function(Body):
     name: ToolName
     description: str = ""
-    parameters: Schema = Field(default_factory=dict)
+    parameters: BoundedSchema = Field(default_factory=dict)
     strict: bool = False
 
     def tool(self) -> Tool:
@@ -69,7 +69,7 @@ def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     return declared
 
 
-def among(mode: Mode, names: Iterable[str], parallel: bool) -> ToolChoice:
+def among(mode: ChoiceMode, names: Iterable[str], parallel: bool) -> ToolChoice:
     """A choice that allows these tools and no others."""
     allowed = tuple(dict.fromkeys(names))
     if mode == "required" and not allowed:

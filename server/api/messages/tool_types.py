@@ -7,8 +7,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.api.shared.fields import Body
+from mlx_fill.server.api.shared.functions import BoundedSchema, ToolName
 from mlx_fill.server.api.shared.toolbox import Toolbox
-from mlx_fill.server.api.shared.tools import Schema, ToolName
 from mlx_fill.server.values.conversation import ToolChoice
 
 # The client runs these and waits for calls that only Claude knows how to write.
@@ -21,7 +21,7 @@ class MessagesTool(Body):
     type: str = "custom"
     name: ToolName = ""
     description: str = ""
-    input_schema: Schema = Field(default_factory=dict)
+    input_schema: BoundedSchema = Field(default_factory=dict)
     strict: bool = False
     defer_loading: bool = False
 

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from mlx_fill.server.api.http.errors import ApiError
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS
 from mlx_fill.server.values.generation import Update
 
 
-class Generation:
+class UpdateQueue:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._updates: deque[Update] = deque()

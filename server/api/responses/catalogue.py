@@ -11,8 +11,8 @@ from mlx_fill.server.api.http.limits import at_most, enforce
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.shared.content import joined
 from mlx_fill.server.api.shared.fields import Body, Many, Only
+from mlx_fill.server.api.shared.functions import BoundedSchema, ChoiceMode, ToolName, among
 from mlx_fill.server.api.shared.toolbox import Toolbox
-from mlx_fill.server.api.shared.tools import Mode, Schema, ToolName, among
 from mlx_fill.server.values.conversation import Message, ToolChoice
 
 SERVED = ("function", "custom", "namespace")
@@ -34,7 +34,7 @@ class CallableTool(Body):
     type: Annotated[str, Only(("function", "custom"))] = "function"
     name: ToolName
     description: str = ""
-    parameters: Schema = Field(default_factory=dict)
+    parameters: BoundedSchema = Field(default_factory=dict)
     strict: bool = False
     format: InputFormat = InputFormat()
     defer_loading: bool = False
@@ -105,7 +105,7 @@ DeclaredTools = Annotated[
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class OfferedTool:
     """A tool as the model sees it, and as the client knows it."""
 
     tool: Tool
@@ -114,15 +114,15 @@ class Offer:
     deferred: bool = False
 
 
-def _offers(declared: Iterable[ResponsesTool]) -> Iterator[Offer]:
+def _offers(declared: Iterable[ResponsesTool]) -> Iterator[OfferedTool]:
     for entry in declared:
         if entry.type == "namespace":
             for member in entry.tools:
-                yield Offer(
+                yield OfferedTool(
                     member.tool(entry.name), member, entry.name, entry.defer_loading or member.defer_loading
                 )
         elif entry.served:
-            yield Offer(entry.tool(""), entry, deferred=entry.defer_loading)
+            yield OfferedTool(entry.tool(""), entry, deferred=entry.defer_loading)
 
 
 class Catalogue:
@@ -191,7 +191,7 @@ class ResponsesToolChoice(ToolReference):
             return among(self.mode, (name for tool in self.tools for name in tool.names(catalogue)), parallel)
         if self.type in SERVED:
             return among("required", self.names(catalogue), parallel=False)
-        return ToolChoice(cast(Mode, self.type), parallel=parallel)
+        return ToolChoice(cast(ChoiceMode, self.type), parallel=parallel)
 
     def echo(self) -> Json | str:
         if self.type == "allowed_tools":

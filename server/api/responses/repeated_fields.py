@@ -7,7 +7,7 @@ from mlx_fill.server.api.shared.answers import AnswerFormat
 EFFORTS = ("none", "low", "medium", "high", "xhigh")  # The schema allows no other word.
 
 
-def echo(request: ResponsesRequest) -> Json:
+def repeated_fields(request: ResponsesRequest) -> Json:
     effort = request.effort()
     return {
         "instructions": request.instructions,
