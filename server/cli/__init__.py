@@ -14,6 +14,7 @@ _COMMANDS = {
     "inspect": "show a model's format, thinking switch and strict rows",
     "parse": "parse raw model output from standard input",
     "bench": "time agent workloads against running servers",
+    "train-head": "train a draft head, which speeds up prose and reasoning",
 }
 
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in _COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:  # Only the chosen command pays for its imports.
-            command = import_module(f"mlx_fill.server.cli.{name}")
+            command = import_module(f"mlx_fill.server.cli.{name.replace('-', '_')}")
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)

@@ -1,0 +1,1 @@
+"""Distils a draft head from a model's own replies."""
