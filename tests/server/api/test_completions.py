@@ -115,8 +115,10 @@ def test_middle_is_guessed_from_the_code_after_it_and_ends_with_its_file(coder):
     assert texts(whole(coder, PATH, body | {"prompt": "", "guided_regex": ".+"})) == [LINE]
 
 
-def test_prompt_with_its_own_markers_runs_on_into_the_next_file(coder):
-    assert texts(whole(coder, PATH, {"prompt": "<|fim_middle|>", "suffix": ""})) == [f"{LINE}other.py"]
+def test_prompt_with_its_own_markers_ends_only_at_its_own_stop(coder):
+    body = {"prompt": "<|fim_middle|>", "suffix": ""}
+    assert texts(whole(coder, PATH, body)) == [f"{LINE}other.py"]
+    assert texts(whole(coder, PATH, body | {"stop": "<|file_sep|>"})) == [LINE]
 
 
 def test_suffix_needs_text_that_fits_the_context(coder):
