@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
-from urllib.parse import unquote
+
+from mlx_fill.parsers.schema_walk import Node, Walk, keyword_value
 
 T = TypeVar("T")
-Node = Mapping[str, Any]
 
-_MAX_DEPTH = 64
 _JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
 # Names that tools written by hand use in place of JSON Schema's.
 _SYNONYMS = (
@@ -67,15 +66,19 @@ class Schema:
     def member(self, key: str) -> "Schema":
         def own(node: Node) -> object:
             # A client's patterns are not run, since one could take any time; nor is their outcome guessed.
-            others = None if node.get("patternProperties") else _get(node, "additionalProperties", Mapping)
-            return (_get(node, "properties", Mapping) or {}).get(key, others)
+            others = (
+                None
+                if node.get("patternProperties")
+                else keyword_value(node, "additionalProperties", Mapping)
+            )
+            return (keyword_value(node, "properties", Mapping) or {}).get(key, others)
 
         return self._inner(own)
 
     def item(self, index: int) -> "Schema":
         def own(node: Node) -> object:
-            leading = _get(node, "prefixItems", list) or _get(node, "items", list) or ()
-            return leading[index] if index < len(leading) else _get(node, "items", Mapping)
+            leading = keyword_value(node, "prefixItems", list) or keyword_value(node, "items", list) or ()
+            return leading[index] if index < len(leading) else keyword_value(node, "items", Mapping)
 
         return self._inner(own)
 
@@ -83,12 +86,12 @@ class Schema:
         if self.node is None:
             return frozenset()
 
-        def both(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
-            integers = {"integer"} if "number" in a | b and "integer" in a | b else set()
-            return (a & b) | integers if a and b else a | b
+        declared = self._fold(_declared_types, _types_of_both, _types_of_either)
+        return declared or self._fold(_implied_types, _types_of_both, _types_of_either)
 
-        declared = self._fold(_declared_types, both, lambda a, b: a | b if a and b else frozenset())
-        return declared or self._fold(_implied_types, both, lambda a, b: a | b if a and b else frozenset())
+    def first_type(self) -> Any:
+        """The first `type` other than null that any branch has or suggests, as it is written. Else None."""
+        return self._fold(_suggested_type, lambda a, b: a or b, lambda a, b: a or b)
 
     def values(self) -> tuple[object, ...]:
         return self._fold(
@@ -100,8 +103,8 @@ class Schema:
     def keys(self) -> Keys:
         def own(node: Node) -> Keys:
             return Keys(
-                tuple(_get(node, "properties", Mapping) or ()),
-                frozenset(key for key in _get(node, "required", list) or () if isinstance(key, str)),
+                tuple(keyword_value(node, "properties", Mapping) or ()),
+                frozenset(key for key in keyword_value(node, "required", list) or () if isinstance(key, str)),
                 node.get("additionalProperties") is False and not node.get("patternProperties"),
             )
 
@@ -115,69 +118,78 @@ class Schema:
         )
 
     def _inner(self, own: Callable[[Node], object]) -> "Schema":
+        """The schema of a member or an item, where `own` finds it in one node."""
         if self.node is None:
             return self
 
-        def join(keyword: str) -> Callable[[object, object], object]:
-            return lambda a, b: b if a is None or a is b else a if b is None else {keyword: [a, b]}
+        def join(keyword: str, a: object, b: object) -> object:
+            if a is None or a is b:
+                return b
+            return a if b is None else {keyword: [a, b]}
 
-        return Schema(self.root, self._fold(own, join("allOf"), join("anyOf")))
+        return Schema(self.root, self._fold(own, partial(join, "allOf"), partial(join, "anyOf")))
 
     def _fold(self, own: Callable[[Node], T], both: Callable[[T, T], T], either: Callable[[T, T], T]) -> T:
-        """Combine what each node says for itself. A cycle or a dangling reference says nothing."""
-        seen: dict[int, T] = {}
-
-        def visit(node: object, depth: int) -> T:
-            if not isinstance(node, Mapping) or depth > _MAX_DEPTH:
-                return own({})
-            if id(node) not in seen:
-                seen[id(node)] = own({})
-                parts = list(_get(node, "allOf", list) or ())
-                if reference := _get(node, "$ref", str):
-                    parts.append(self.resolve(reference))
-                results = [own(node), *(visit(part, depth + 1) for part in parts)]
-                for keyword in ("anyOf", "oneOf"):
-                    if branches := _get(node, keyword, list):
-                        results.append(reduce(either, (visit(branch, depth + 1) for branch in branches)))
-                seen[id(node)] = reduce(both, results)
-            return seen[id(node)]
-
-        return visit(self.node, 0)
-
-    def resolve(self, reference: str) -> object:
-        document, *steps = unquote(reference).split("/")
-        node: object = self.root if document == "#" else None
-        for step in steps:
-            members = (
-                {str(place): item for place, item in enumerate(node)} if isinstance(node, list) else node
-            )
-            key = step.replace("~1", "/").replace("~0", "~")
-            node = members.get(key) if isinstance(members, Mapping) else None
-        return node
+        return _Fold(self.root, own, both, either).visit(self.node)
 
 
 NO_SCHEMA = Schema({}, None)
 
 
-def _get(node: Node, keyword: str, kind: type) -> Any:
-    """A keyword's value, unless the client sent one of the wrong type."""
-    value = node.get(keyword)
-    return value if isinstance(value, kind) else None
+class _Fold(Walk[T]):
+    """A walk made of three functions. A cycle or a dangling reference says nothing."""
+
+    def __init__(
+        self, root: Node, own: Callable[[Node], T], both: Callable[[T, T], T], either: Callable[[T, T], T]
+    ) -> None:
+        super().__init__(root)
+        self._own, self._both, self._either = own, both, either
+
+    def own(self, node: Node) -> T:
+        return self._own(node)
+
+    def both(self, first: T, second: T, keyword: str) -> T:
+        return self._both(first, second)
+
+    def either(self, branches: list[T]) -> T:
+        return reduce(self._either, branches)
+
+
+def _types_of_both(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
+    """An empty set allows any type. What is both a number and an integer is an integer."""
+    if not (a and b):
+        return a | b
+    return (a & b) | {"integer"} if {"number", "integer"} <= a | b else a & b
+
+
+def _types_of_either(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
+    return a | b if a and b else frozenset()
+
+
+def _suggested_type(node: Node) -> Any:
+    if node.get("type") not in (None, "null"):
+        return node["type"]
+    listed = [node["const"]] if "const" in node else keyword_value(node, "enum", list) or ()
+    kinds = [type_of(value) for value in listed if value is not None]
+    return next(iter(kinds + _container_types(node)), None)
+
+
+def _container_types(node: Node) -> list[str]:
+    return [kind for keyword, kind in (("properties", "object"), ("items", "array")) if keyword in node]
 
 
 def _listed_values(node: Node) -> tuple[object, ...]:
     if "const" in node:
         return (node["const"],)
-    return (None,) if node.get("type") == "null" else tuple(_get(node, "enum", list) or ())
+    return (None,) if node.get("type") == "null" else tuple(keyword_value(node, "enum", list) or ())
 
 
 def _declared_types(node: Node) -> frozenset[str]:
-    names = [str(name).lower() for name in _get(node, "type", list) or [node.get("type")]]
+    names = [str(name).lower() for name in keyword_value(node, "type", list) or [node.get("type")]]
     types = _JSON_TYPES.intersection(dict(_SYNONYMS).get(name, name) for name in names)
     types = types or frozenset(map(type_of, _listed_values(node)))
     return types | {"null"} if types and node.get("nullable") is True else types
 
 
 def _implied_types(node: Node) -> frozenset[str]:
-    implied = {kind for keyword, kind in (("properties", "object"), ("items", "array")) if keyword in node}
-    return _declared_types(node) or frozenset(implied)
+    return _declared_types(node) or frozenset(_container_types(node))

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from mlx_fill.parsers.grammar.compiler import compiles
 from mlx_fill.parsers.grammar.lark import Unenforceable
-from mlx_fill.parsers.schema import Keys, Node, Schema, type_of
+from mlx_fill.parsers.schema import Keys, Schema, admits, type_of
+from mlx_fill.parsers.schema_walk import Node, Walk, keyword_value
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _KEYWORDS = {
@@ -22,17 +23,20 @@ _KEYWORDS = {
 }
 _ENFORCED = frozenset({"type", "nullable", "enum", "const"}.union(*_KEYWORDS.values()))
 _VALUE_LIMITS = frozenset({"enum", "const", "minItems", "maxItems", *_BOUNDS, *_KEYWORDS["string"]})
-_BEYOND = (
+_UNENFORCEABLE = (
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
+_WITHOUT_EFFECT = (("uniqueItems", False), ("minProperties", 0))
 _MAX_BRANCHES = 1024
 _MAX_COMBINATIONS = 32  # Of several unions that hold at once.
 _MAX_PARTS = 32  # Schemas that hold for one value at once. Each of its keys is looked up in every one.
 _UNDECLARED = "\ud800"  # No text holds a lone surrogate, so no schema declares this key.
-_MAX_DEPTH = 32
 _MAX_COUNT = 1_000_000  # No reply is this long, so a greater maximum holds by itself.
+
+# A value fits if it satisfies every node of one alternative. These nodes hold no references or unions.
+_Alternatives = list[tuple[Node, ...]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +59,7 @@ class Shape:
 
 
 @dataclass(frozen=True, slots=True)
-class _Marks:
+class _Traits:
     """What can tell one shape's values from another's: the type, listed values, and required keys."""
 
     kind: str
@@ -79,31 +83,64 @@ def _apart(ours: frozenset[str] | None, theirs: frozenset[str]) -> bool:
     return bool(ours and theirs and ours.isdisjoint(theirs))
 
 
-class Shapes:
+class Shapes(Walk[_Alternatives]):
     """Reads one schema. What cannot be enforced raises if `strict`, and is otherwise left out.
 
     With `types_only`, a value keeps only its type and an object its keys, and an optional key may be null.
     """
 
     def __init__(self, root: Node, strict: bool, title: str, types_only: bool = False) -> None:
-        self.root = root
+        super().__init__(root)
         self.strict = strict
         self._title = title
         self._types_only = types_only
-        self._flattened: dict[int, tuple[Node, list[tuple[Node, ...]]]] = {}
+
+    def own(self, node: Node) -> _Alternatives:
+        for keyword in _UNENFORCEABLE:
+            if keyword in node and (keyword, node[keyword]) not in _WITHOUT_EFFECT:
+                self.give_up(keyword)
+        part = self._enforced(node)
+        return [(part,) if part else ()]
+
+    def never(self) -> _Alternatives:
+        return []
+
+    def either(self, branches: list[_Alternatives]) -> _Alternatives:
+        return [parts for branch in branches for parts in branch]
+
+    def both(self, first: _Alternatives, second: _Alternatives, keyword: str) -> _Alternatives:
+        """Each of the first alternatives with each of the second, unless that makes too many."""
+        most = _MAX_COMBINATIONS if min(len(first), len(second)) > 1 else _MAX_BRANCHES
+        if len(first) * len(second) > most:
+            self.give_up(keyword, f" with more than {most} alternatives")
+            return first
+        if max(map(len, first), default=0) + max(map(len, second), default=0) > _MAX_PARTS:
+            self.give_up(keyword, f" to apply more than {_MAX_PARTS} schemas to one value")
+            return first
+        return [(*a, *(part for part in b if part not in a)) for a in first for b in second]
+
+    def visited(self, node: Node) -> None:
+        """A grammar reads `oneOf` as `anyOf`, which is the same only if no value fits two branches."""
+        if not self.strict or not (branches := keyword_value(node, "oneOf", list)):
+            return
+        traits = [self._traits({"allOf": [self._enforced(node), branch]}) for branch in branches]
+        if any(a.overlaps(b) for one, other in combinations(traits, 2) for a in one for b in other):
+            self.give_up("oneOf", " with branches that one value could both match")
 
     def give_up(self, keyword: str, why: str = "") -> None:
         if self.strict:
             raise Unenforceable(f"{self._title} uses {keyword!r}{why}")
 
     def identity(self, shape: Shape) -> Hashable:
+        """Equal for shapes that can share a rule. Keywords may hold references, which depend on the root."""
         return self if shape.keywords else self.strict, shape.kind, json.dumps([shape.parts, shape.listed])
 
     def of(self, node: object) -> list[Shape]:
         """Empty if no value fits."""
-        return [shape for parts in self._flatten(node, 0) for shape in self._typed(parts)]
+        return [shape for parts in self.visit(node) for shape in self._typed(parts)]
 
     def whole(self, kind: str = "") -> list[Shape]:
+        """The shapes of the schema's root, or only those of one kind. Any object, if there are none."""
         if not (shapes := [shape for shape in self.of(self.root) if kind in ("", shape.kind)]):
             self.give_up("type", " in a way that no value satisfies")
         return shapes or [Shape("object")]
@@ -142,6 +179,10 @@ class Shapes:
             least = 0
         return items, least, most
 
+    def _enforced(self, node: Node) -> Node:
+        kept = {word: value for word, value in node.items() if word in _ENFORCED}
+        return _type_and_keys(kept) if self._types_only else kept
+
     def _schema(self, shape: Shape) -> Schema:
         return Schema(self.root, {"allOf": list(shape.parts)})
 
@@ -155,56 +196,12 @@ class Shapes:
         rest = part.get("additionalItems" if isinstance(part.get("items"), list) else "items")
         return rest if node is None else node
 
-    def _flatten(self, node: object, depth: int) -> list[tuple[Node, ...]]:
-        """Alternatives, each a conjunction of nodes that hold plain keywords only."""
-        if not isinstance(node, Mapping):
-            return [] if node is False else [()]
-        if id(node) in self._flattened:
-            return self._flattened[id(node)][1]
-        if depth > _MAX_DEPTH:
-            self.give_up("$ref", f" in a cycle, or nests more than {_MAX_DEPTH} unions")
-            return [()]
-        for keyword in _BEYOND:
-            if keyword in node and (keyword, node[keyword]) not in (
-                ("uniqueItems", False),
-                ("minProperties", 0),
-            ):
-                self.give_up(keyword)
-        own = {word: value for word, value in node.items() if word in _ENFORCED}
-        if self._types_only:
-            own = _type_and_keys(own)
-        factors = [("allOf", self._flatten(part, depth + 1)) for part in _listed(node, "allOf")]
-        if isinstance(reference := node.get("$ref"), str):
-            if (target := Schema.of(self.root).resolve(reference)) is None:
-                self.give_up("$ref", f" to {reference!r}, which is not in the schema")
-            factors.append(("$ref", self._flatten(target, depth + 1)))
-        for keyword in ("anyOf", "oneOf"):
-            if branches := [self._flatten(branch, depth + 1) for branch in _listed(node, keyword)]:
-                factors.append((keyword, [parts for branch in branches for parts in branch]))
-        alternatives: list[tuple[Node, ...]] = [(own,) if own else ()]
-        for keyword, factor in factors:
-            most = _MAX_COMBINATIONS if min(len(alternatives), len(factor)) > 1 else _MAX_BRANCHES
-            if len(alternatives) * len(factor) > most:
-                self.give_up(keyword, f" with more than {most} alternatives")
-            elif max(map(len, alternatives), default=0) + max(map(len, factor), default=0) > _MAX_PARTS:
-                self.give_up(keyword, f" to apply more than {_MAX_PARTS} schemas to one value")
-            else:
-                alternatives = [
-                    (*a, *(part for part in b if part not in a)) for a in alternatives for b in factor
-                ]
-        self._flattened[id(node)] = node, alternatives  # The node is kept so that its id stays its own.
-        if self.strict:
-            exclusive = [self._marks({"allOf": [own, branch]}) for branch in _listed(node, "oneOf")]
-            if any(a.overlaps(b) for one, other in combinations(exclusive, 2) for a in one for b in other):
-                self.give_up("oneOf", " with branches that one value could both match")
-        return alternatives
-
     def _typed(self, parts: tuple[Node, ...]) -> list[Shape]:
         kinds, values = list(_KEYWORDS), None
         for part in parts:
             schema = Schema(self.root, part)
             if types := schema.types():
-                kinds = [kind for kind in kinds if kind in types or (kind == "integer" and "number" in types)]
+                kinds = [kind for kind in kinds if admits(types, kind)]
             if listed := schema.values():
                 values = listed if values is None else tuple(value for value in values if value in listed)
         if values is None:
@@ -218,13 +215,13 @@ class Shapes:
                 shapes.append(Shape(kind, (), fitting))
         return shapes
 
-    def _marks(self, node: object) -> list[_Marks]:
-        marks = []
+    def _traits(self, node: object) -> list[_Traits]:
+        traits = []
         for shape in self.of(node):
             keys = (schema := self._schema(shape)).keys() if shape.kind == "object" else Keys()
             values = {key: _spelled(schema.member(key).values()) for key in keys.declared}
-            marks.append(_Marks(shape.kind, _spelled(shape.listed), keys, values))
-        return marks
+            traits.append(_Traits(shape.kind, _spelled(shape.listed), keys, values))
+        return traits
 
 
 def _type_and_keys(node: Node) -> dict[str, Any]:
@@ -247,10 +244,6 @@ def _fitting(shape: Shape) -> tuple[Any, ...]:
 def _spelled(values: Iterable[object]) -> frozenset[str]:
     """Equal for values that JSON Schema takes as equal, such as 1 and 1.0."""
     return frozenset(json.dumps(json.loads(json.dumps(v), parse_int=float), sort_keys=True) for v in values)
-
-
-def _listed(node: Node, keyword: str) -> list[object]:
-    return value if isinstance(value := node.get(keyword), list) else []
 
 
 def _exactly(value: Any) -> Node:

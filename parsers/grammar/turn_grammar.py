@@ -18,7 +18,7 @@ from mlx_fill.parsers.grammar.tag_grammar import TagGrammar
 from mlx_fill.parsers.read.alphabet import has_control
 from mlx_fill.parsers.read.markers import CONTROL, opener
 from mlx_fill.parsers.read.syntax import compile_syntax
-from mlx_fill.parsers.schema import Node
+from mlx_fill.parsers.schema_walk import Node
 from mlx_fill.parsers.tools import Tool
 
 # With one spelling for each separator, the structure between two values is forced.
