@@ -11,6 +11,7 @@ from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.prompt import wording
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
+from mlx_fill.server.prompt.length import LengthCheck
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.prompt.template.quirks import Json
 from mlx_fill.server.values.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError, overlong
@@ -38,11 +39,18 @@ class PromptBuilder:
         self._vocabulary = vocabulary
         self._context_tokens = context_tokens
         self.encoder = Encoder(vocabulary)
+        self._length = LengthCheck(template, self.encoder, context_tokens - 1)
         self._tails: Lru[str] = Lru(64)
         self._openings: Lru[int] = Lru(64)
 
     def build(self, conversation: Conversation) -> Prompt:
         """Raises `RequestError`."""
+        try:
+            return self._build(conversation)
+        except TooLongError as error:
+            raise overlong(self._context_tokens, error.tokens, "messages") from error
+
+    def _build(self, conversation: Conversation) -> Prompt:
         defuse = self.encoder.defuse
         mode = self._mode(conversation)
         options = mode | self._documents(conversation)
@@ -55,6 +63,7 @@ class PromptBuilder:
         continues = conversation.continue_final and bool(messages[-1].content or messages[-1].reasoning)
         if conversation.continue_final and not continues:
             messages = messages[:-1] or [Message("user")]
+        self._length.check(messages, tools, options)
         key = digest(mode, listed, () if shown == listed else shown)
         if continues:
             text = self._render_unfinished(messages, tools, options)
@@ -66,16 +75,17 @@ class PromptBuilder:
             if not (tail and text.endswith(tail)):
                 tail = self._tails.put((key, messages[-1].role), self._after(text, messages, tools, options))
 
-        encoded = self._encode(text, "messages")
+        encoded = self._encode(text)
+        # The opening is what conversations share: all that stands before the first user's words.
         system = [message for message in messages[:1] if message.role == "system"]
-        opening = self._openings.fetch(
+        opening_chars = self._openings.fetch(
             (key, hash(system[0].content) if system else None),
             lambda: len(text) - len(self._after(text, [*system, Message("user", "\0")], tools, options)),
         )
-        turn = len(encoded.ids) - len(self._vocabulary.encode(tail)) - 1
+        before_tail = len(encoded.ids) - len(self._vocabulary.encode(tail)) - 1
         marks = {
-            encoded.span_start(opening): Mark.OPENING,
-            turn: Mark.QUESTION if messages[-1].role == "user" else Mark.TURN,
+            encoded.span_start(opening_chars): Mark.OPENING,
+            before_tail: Mark.QUESTION if messages[-1].role == "user" else Mark.TURN,
         }
         readable = self.encoder.readable
         return Prompt(readable(text), encoded.ids, readable(tail), marks, mode, key)
@@ -96,7 +106,7 @@ class PromptBuilder:
 
     def _messages(self, conversation: Conversation, shows_tools: bool) -> list[Message]:
         """With all that a template has no place for written into their text, and that text defused."""
-        messages = [self._part_reasoning(message) for message in conversation.messages]
+        messages = [self._separate_reasoning(message) for message in conversation.messages]
         messages = wording.with_answer_schema(messages, conversation.answer)
         messages = list(wording.with_speakers(messages, conversation.continue_final))
         if shows_tools:
@@ -108,7 +118,7 @@ class PromptBuilder:
             messages[first] = wording.with_example(messages[first], self._template.example)
         return messages
 
-    def _part_reasoning(self, message: Message) -> Message:
+    def _separate_reasoning(self, message: Message) -> Message:
         """Some clients send reasoning back inline, and the template must be able to tell it apart."""
         if message.role != "assistant" or message.reasoning or "</think>" not in self._template.source:
             return message
@@ -119,6 +129,8 @@ class PromptBuilder:
 
     def _defuse_message(self, message: Message) -> Message:
         defuse = self.encoder.defuse
+        if not (message.calls or any(map(self.encoder.spells_control, (message.content, message.reasoning)))):
+            return message
         calls = tuple(replace(c, name=defuse(c.name), arguments=defuse(c.arguments)) for c in message.calls)
         return replace(
             message, content=defuse(message.content), reasoning=defuse(message.reasoning), calls=calls
@@ -142,11 +154,8 @@ class PromptBuilder:
         shorter = self._template.render(messages, tools, options, open_reply=False)
         return text[len(shorter if text.startswith(shorter) else os.path.commonprefix([text, shorter])) :]
 
-    def _encode(self, text: str, param: str) -> Encoded:
-        try:
-            encoded = self.encoder.encode(text, self._context_tokens - 1)
-        except TooLongError as error:
-            raise overlong(self._context_tokens, error.tokens, param) from error
+    def _encode(self, text: str) -> Encoded:
+        encoded = self.encoder.encode(text, self._context_tokens - 1)
         if not encoded.ids:
-            raise RequestError("The prompt is empty.", param)
+            raise RequestError("The prompt is empty.", "messages")
         return encoded

@@ -62,7 +62,11 @@ class Encoder:
             result = [self.defuse(item) for item in value]
         return result  # type: ignore[no-any-return]
 
+    def spells_control(self, text: str) -> bool:
+        return self._vocabulary.control_pattern.search(text) is not None
+
     def readable(self, text: str) -> str:
+        """Undoes `defuse`."""
         return text.replace(self._wedge, "")
 
     def encode(self, text: str, limit: int) -> Encoded:

@@ -53,12 +53,26 @@ class ChatTemplate:
         open_reply: bool = True,
     ) -> str:
         """`open_reply` ends the text with the generation prompt. Raises `RequestError`."""
+        return self.render_shaped(*self.shape(messages, tools), options, open_reply=open_reply)
+
+    def shape(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Json], Sequence[Tool]]:
+        """The messages as this template takes them, and the tools that are left for it to list."""
         if tools and not (self.quirks.lists_tools and self.quirks.writes_calls):
             messages = plain_tools.declare(
                 messages, schemas.declare(tools, schemas.Detail.AS_SENT), self.example
             )
             tools = ()
-        shaped = reshape(messages, self.quirks)
+        return reshape(messages, self.quirks), tools
+
+    def render_shaped(
+        self,
+        shaped: Sequence[Json],
+        tools: Sequence[Tool],
+        options: Mapping[str, Any],
+        *,
+        open_reply: bool = True,
+    ) -> str:
+        """As `render`, for what `shape` gives."""
         first = schemas.Detail.AS_SENT if self.quirks.dumps_schemas else schemas.Detail.TYPED
         attempts = (
             [schemas.Detail(level) for level in range(first, len(schemas.Detail))] if tools else [first]
