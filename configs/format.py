@@ -110,6 +110,11 @@ class TypeWords(_TomlTable):
     other: str = ""
     binding: bool = True  # Whether the word decides where the schema leaves a choice.
 
+    def for_type(self, kind: str) -> str:
+        """The word for a JSON Schema type."""
+        word: str = getattr(self, "number" if kind == "integer" else kind)
+        return word or self.other
+
 
 class Tags(_TomlTable):
     """Each argument is `key`, `open`, the value between its `framing`, then `close`."""
@@ -198,7 +203,8 @@ def _read(path: Path, name: str = "") -> Format:
         # A misspelt key also leaves the right one missing, and is the better of the two to name.
         mistake = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         keys = mistake["loc"]
-        keys = keys[:3] + keys[4:] if keys[2:3] == ("arguments",) else keys  # Less the reader's name.
+        if keys[2:3] == ("arguments",):  # pydantic puts the reader's name next, which is no key in the file.
+            keys = keys[:3] + keys[4:]
         message = "unknown key" if mistake["type"] == "extra_forbidden" else mistake["msg"]
         where = ".".join(map(str, keys))
         raise UserError(f"{path}: {where}: {message.removeprefix('Value error, ')}") from error

@@ -17,6 +17,8 @@ class ProbeError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Rendering:
+    """A sample call as the template writes it."""
+
     text: bytes
     gaps: tuple[tuple[int, int], ...]  # The stretches of markup before, between and after the values.
 
@@ -40,13 +42,14 @@ class Prober:
         """
         if len(set(keys)) < len(keys):
             raise ProbeError("a key is repeated")
+        which = 1 if variant else 0
         arguments: dict[str, object] = {}
         for number, key in enumerate(keys):
             types = value_types(tool.parameters, key)
             textual = "string" in types or not types
             if variant and key == keys[-1] and types != {"string"}:
                 textual = not textual
-            arguments[key] = (STRINGS if textual else NUMBERS)[variant][number]
+            arguments[key] = (STRINGS if textual else NUMBERS)[which][number]
         calls = [ToolCall(f"probe{variant}", tool.name, arguments)]
         if twice:
             calls.append(ToolCall("second", tool.name, {}))

@@ -6,42 +6,23 @@ that is for the client to see, so the rest of the row is verified like a guess.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.guess import Ended
 from mlx_fill.fill.prober import ProbeError, Prober, Rendering
+from mlx_fill.fill.row_table import LONGEST_SPAN, RowKind, RowTable, TokenTuple, Way, shared_prefix
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.schema import Keys, argument_keys
 from mlx_fill.parsers.sentinels import CONTENT, KEY, NAME, OTHER_KEY
 from mlx_fill.parsers.tools import Tool
 
-TokenTuple = tuple[int, ...]
-RowKind = Literal["scaffold", "name", "key", "close", "turn end"]
-
-_LONGEST_SPAN = 128  # Tokens of markup in a row; a template that writes more is doing something else.
 _MOST_KEYS = 24  # With more keys to choose from, the choice is treated as free.
 _OTHER_KEYS = (OTHER_KEY, KEY)  # Stand for any key that the schema does not declare.
 _OTHER_TOOL = Tool(NAME)
-_LETTER = re.compile(rb"[^\W\d_]|[\x80-\xff]")
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    trigger: TokenTuple
-    emit: TokenTuple
-    kind: RowKind
-
-
-@dataclass(frozen=True, slots=True)
-class _Way:
-    """One legal way for the markup to go on, as far as it is fixed."""
-
-    ids: TokenTuple
-    kind: RowKind
 
 
 class Ahead(NamedTuple):
@@ -51,61 +32,16 @@ class Ahead(NamedTuple):
     markup: int = 0  # How many of the first ids would be the same for any tool and any keys.
 
 
-class RowTable:
-    """The rows of one place in a call: one wherever all the legal ways agree on the next tokens."""
-
-    def __init__(self, ways: Iterable[_Way], vocabulary: Vocabulary, after_value: bool = False) -> None:
-        onward: dict[TokenTuple, list[_Way]] = {}
-        for way in ways:
-            if len(way.ids) > _LONGEST_SPAN:
-                raise ProbeError(f"the template writes over {_LONGEST_SPAN} tokens of markup in a row")
-            for cut in range(1, len(way.ids) + 1):
-                onward.setdefault(way.ids[:cut], []).append(way)
-        self._rows: dict[TokenTuple, Row] = {}
-        ahead: dict[TokenTuple, TokenTuple] = {}
-        for written, open_ways in onward.items():
-            ahead[written] = _common(way.ids[len(written) :] for way in open_ways)
-            # The first token after a value may have merged with the value's end.
-            trigger = written[1:] if after_value and not _has_letter(written[:1], vocabulary) else written
-            while trigger and vocabulary.pieces[trigger[0]].isspace():
-                trigger = trigger[1:]
-            if _has_letter(trigger, vocabulary):
-                kind = open_ways[0].kind
-                shared = kind == "name" and len(open_ways) == len(onward[written[:1]])
-                self._rows[trigger] = Row(trigger, ahead[written], "scaffold" if shared else kind)
-        # Markup repeats itself. Where a trigger also ends another place, only what holds for both is safe.
-        first_tokens = {trigger[0] for trigger in self._rows}
-        for written, emit in ahead.items():
-            for start in (at for at, token in enumerate(written) if token in first_tokens):
-                if (row := self._rows.get(written[start:])) and row.emit != emit:
-                    self._rows[row.trigger] = replace(row, emit=_common([row.emit, emit]))
-        self._longest = max(map(len, self._rows), default=0)
-        self._last_tokens = {trigger[-1] for trigger in self._rows}
-
-    def emit(self, written: Sequence[int], only: RowKind | None = None) -> TokenTuple:
-        if written[-1] in self._last_tokens:
-            tail = tuple(written[-self._longest :])
-            for start in range(len(tail)):
-                if row := self._rows.get(tail[start:]):
-                    return row.emit if only in (None, row.kind) else ()
-        return ()
-
-    def rows(self, proves: Callable[[TokenTuple], bool] = lambda _: True) -> list[Row]:
-        """Those that start a run, among the ones whose trigger `proves` its place to the parser."""
-        firing = {trigger: row for trigger, row in self._rows.items() if row.emit and proves(trigger)}
-        return [row for trigger, row in firing.items() if trigger[:-1] not in firing]
-
-
 @dataclass(frozen=True, slots=True)
 class Place:
-    """One place in a turn: its rows under the request's schemas, and under none."""
+    """The rows of one place in a turn."""
 
-    legal: RowTable
-    markup: RowTable
+    legal: RowTable  # Under the request's schemas.
+    markup: RowTable  # Under no schema, so for any tool and any keys.
 
     def ahead(self, written: Sequence[int], only: RowKind | None = None) -> Ahead:
         ids = self.legal.emit(written, only)
-        return Ahead(ids, len(_common([ids, self.markup.emit(written, only)])) if ids else 0)
+        return Ahead(ids, len(shared_prefix([ids, self.markup.emit(written, only)])) if ids else 0)
 
 
 class Rows:
@@ -155,24 +91,28 @@ class Rows:
         )
 
     def _is_the_templates(self, opener: str) -> bool:
-        """Rows are cut from the template's spelling, and the end of another may look like its start."""
+        """Whether the model opened its call the way that the template does.
+
+        Rows come from the template's spelling. The end of another spelling could set one off by chance.
+        """
         return 0 <= self._sample.find(b"".join(opener.encode().split())) <= self._sample_start
 
-    def _before_name(self, real: Rendering) -> Iterator[_Way]:
-        for ids in self._runs(real, 0, real.text.find(_OTHER_TOOL.name.encode()), (), first=True):
-            yield _Way(self._settled(ids), "scaffold")
+    def _before_name(self, real: Rendering) -> Iterator[Way]:
+        for ids in self._fixed_tokens(real, 0, real.text.find(_OTHER_TOOL.name.encode()), (), first=True):
+            yield Way(self._without_mergeable_end(ids), "scaffold")
 
-    def _heads(self, tool: Tool) -> Iterator[_Way]:
+    def _heads(self, tool: Tool) -> Iterator[Way]:
         """From the opener through the name, and on to the first choice or value."""
         keys = argument_keys(tool.parameters)
         first, other = keys.declared[:1], _OTHER_KEYS[:1]
         if keys.closed and not keys.declared:
-            return (_Way(way.ids, "name") for way in self._closes(tool, ()))
+            return (Way(way.ids, "name") for way in self._closes(tool, ()))
         if keys.closed and len(keys.declared) == 1 and keys.required:
             return self._fixed(tool, first, first, "name")
         return self._fixed(tool, first or _OTHER_KEYS[1:], other if keys.required else (), "name")
 
-    def _after(self, tool: Tool, keys: Keys, written: tuple[str, ...]) -> Iterator[_Way]:
+    def _after(self, tool: Tool, keys: Keys, written: tuple[str, ...]) -> Iterator[Way]:
+        """What may follow the values of the `written` keys: another key, or the call's close."""
         last = written[-1:]
         remaining = [key for key in keys.declared if key not in written]
         if keys.closed and len(remaining) <= _MOST_KEYS:
@@ -187,7 +127,7 @@ class Rows:
 
     def _fixed(
         self, tool: Tool, keys: Sequence[str], other_keys: Sequence[str], kind: RowKind
-    ) -> Iterator[_Way]:
+    ) -> Iterator[Way]:
         """The tokens of the markup before the last key's value that a second probe does not change."""
         real, gap = self._prober.call(tool, keys), len(keys) - 1
         markup, other = real.gap(gap), self._prober.call(tool, other_keys, variant=True).gap(gap)
@@ -198,10 +138,10 @@ class Rows:
             if keys == other_keys:  # Then only an id or a type differs, and structure may follow it.
                 stretches.append((end - _shared_words(markup[::-1], other[::-1]), end))
         for low, high in stretches:
-            for ids in self._runs(real, low, high, (tool.name, *keys), first=gap == 0):
-                yield _Way(self._settled(ids), kind)
+            for ids in self._fixed_tokens(real, low, high, (tool.name, *keys), first=gap == 0):
+                yield Way(self._without_mergeable_end(ids), kind)
 
-    def _closes(self, tool: Tool, last: Sequence[str]) -> Iterator[_Way]:
+    def _closes(self, tool: Tool, last: Sequence[str]) -> Iterator[Way]:
         """The call's closing markup, with a fork where another call could follow."""
         names, gap = (tool.name, *last), len(last)
         real, other = self._prober.call(tool, last), self._prober.call(tool, last, variant=True)
@@ -209,22 +149,24 @@ class Rows:
         markup, varied = real.gap(gap), other.gap(gap)
         if markup != varied and (id_at := _shared_words(markup, varied)):
             yield from (
-                _Way(self._settled(ids), "close")
-                for ids in self._runs(real, low, low + id_at, names, not last)
+                Way(self._without_mergeable_end(ids), "close")
+                for ids in self._fixed_tokens(real, low, low + id_at, names, not last)
             )
             return
-        runs = self._runs(real, low, high, names, not last)
+        runs = self._fixed_tokens(real, low, high, names, not last)
         try:
             twice = self._prober.call(tool, last, twice=True)
-            more = self._runs(twice, *twice.gaps[gap], names, not last)
+            more = self._fixed_tokens(twice, *twice.gaps[gap], names, not last)
         except ProbeError:  # The template takes one call a turn.
             more = runs
-        yield from (_Way(_common(pair), "close") for pair in zip(runs, more, strict=False))
+        yield from (Way(shared_prefix(pair), "close") for pair in zip(runs, more, strict=False))
         # Without an EOS there is no telling where the model's turn ends and the template's own text begins.
         if self._prober.tokenise(real.text)[-1][2] < len(real.text):
-            yield from (_Way(ids, "close") for ids in runs)
+            yield from (Way(ids, "close") for ids in runs)
 
-    def _turn_ends(self) -> Iterator[_Way]:
+    def _turn_ends(self) -> Iterator[Way]:
+        """The markup that ends the turn after an answer, with a fork where a call could follow instead."""
+
         def closing(text: bytes) -> TokenTuple:
             after = text.find(CONTENT.encode()) + len(CONTENT)
             ids = [token for token, start, _ in self._prober.tokenise(text) if start >= after]
@@ -235,18 +177,21 @@ class Rows:
             return tuple(ids[first:])
 
         ids = closing(self._prober.answer)
-        if len(ids) <= _LONGEST_SPAN:
-            yield _Way(ids, "turn end")
+        if len(ids) <= LONGEST_SPAN:
+            yield Way(ids, "turn end")
             for tool in list(self._tools.values())[:1]:
-                yield _Way(_common([ids, closing(self._prober.answer_and_call(tool))]), "turn end")
+                yield Way(shared_prefix([ids, closing(self._prober.answer_and_call(tool))]), "turn end")
 
-    def _runs(
+    def _fixed_tokens(
         self, real: Rendering, low: int, high: int, names: Sequence[str], first: bool
     ) -> list[TokenTuple]:
-        """The whole tokens between two offsets, broken at each counter."""
+        """The whole tokens between two offsets, in stretches that leave out each number.
+
+        A number in markup is a call's id or counter, which is not fixed, unless it is in one of `names`.
+        """
         if first:
             low = max(low, self._prober.call_start(real.text))
-        ours = [
+        in_names = [
             hit.span()
             for name in names
             if re.search(r"\d", name)
@@ -258,27 +203,19 @@ class Rows:
                 numeral = token not in self._vocabulary.control_ids and re.search(
                     rb"\d", real.text[start:end]
                 )
-                if numeral and not any(left < end and start < right for left, right in ours):
+                if numeral and not any(left < end and start < right for left, right in in_names):
                     runs.append([])
                 else:
                     runs[-1].append(token)
-        return [*map(self._settled, map(tuple, runs[:-1])), tuple(runs[-1])]
+        return [*map(self._without_mergeable_end, map(tuple, runs[:-1])), tuple(runs[-1])]
 
-    def _settled(self, ids: TokenTuple) -> TokenTuple:
+    def _without_mergeable_end(self, ids: TokenTuple) -> TokenTuple:
         """Drop last tokens that could merge with what the model writes next, as ` "` does in ` "/`."""
         for start in range(max(0, len(ids) - 4), len(ids)):
             control = not self._vocabulary.control_ids.isdisjoint(ids[start:])
             if not control and self._vocabulary.extends(self._vocabulary.spell(ids[start:])):
                 return ids[:start]
         return ids
-
-
-def _has_letter(ids: TokenTuple, vocabulary: Vocabulary) -> bool:
-    return _LETTER.search(vocabulary.spell(ids)) is not None
-
-
-def _common(runs: Iterable[TokenTuple]) -> TokenTuple:
-    return tuple(os.path.commonprefix(list(runs)))
 
 
 def _shared_words(first: bytes, second: bytes) -> int:

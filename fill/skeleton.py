@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.prober import ProbeError, Prober
+from mlx_fill.parsers.sentinels import KEY, NAME
 from mlx_fill.parsers.tools import Tool
 
 
@@ -23,12 +24,12 @@ class Skeletons:
         self._prober = prober
         self._tools = tools
         self._joints: Lru[Joint] = Lru(8192)
-        sample = Tool("Zqx")
+        sample = Tool(NAME)
         text = prober.call(sample, ()).text
         start = prober.call_start(text)
         self.preamble = text[:start]  # What a call shares with an answer, such as the end of reasoning.
         self.opener = text[start : text.index(sample.name.encode())]
-        self._after_key = prober.call(sample, ["Zqk"]).gap(0).rpartition(b"Zqk")[2][:2]
+        self._after_key = prober.call(sample, [KEY]).gap(0).rpartition(KEY.encode())[2][:2]
         self.escapes = prober.escapes(sample)
 
     def joint(self, name: str, previous: str | None, key: str | None) -> Joint:

@@ -28,6 +28,7 @@ class Vocabulary:
         return len(self.pieces)
 
     def spell(self, ids: Iterable[int]) -> bytes:
+        """The tokens' bytes, which may end within a character."""
         return b"".join([self.pieces[token] for token in ids])
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -1,6 +1,6 @@
 """Learns how a template writes calls, by comparing its renderings of the probes.
 
-Each reader proposes what it would need. The proposals are only guesses: the caller tries them.
+For each way to read arguments, this proposes the markers that it would need. The caller tries each proposal.
 """
 
 import json
@@ -82,6 +82,7 @@ def _skeleton(reply: str, prose: Format) -> str:
 
 def _around(proposal: _Proposal, text: str, prompt: str) -> _Toml:
     """Divide what stands before, between and after the calls' arguments among the markers."""
+    # `split` also gives what the pattern's groups matched, which the stride leaves out.
     gaps = proposal.body.split(text)[:: proposal.body.groups + 1]
     enveloped = proposal.arguments["reader"] == "envelope"
     if enveloped:  # The name may also stand ahead of the envelope, and is then a part of the opening marker.

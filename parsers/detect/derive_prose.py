@@ -26,10 +26,12 @@ def derive_prose(probes: Probes) -> Format:
         lead = re.split(r"[\s\w]", probes.prompt)[-1] + lead
     closers = _markers_of(tail)
     after_call = probes.one.partition(OTHER_VALUE)[2]
-    count = int(bool(lead) and len(closers) > 1 and closers[0] not in after_call)
-    content = ContentMarkers(open=(lead,) if lead else (), close=closers[:count])
+    # The first marker after an answer closes the content, and not the turn, if calls do without it.
+    closes_content = bool(lead) and len(closers) > 1 and closers[0] not in after_call
+    close, rest = (closers[:1], closers[1:]) if closes_content else ((), closers)
+    content = ContentMarkers(open=(lead,) if lead else (), close=close)
     # A template may go on to open the next turn, and after a call it may do only that.
-    end = tuple(marker for marker in closers[count : count + 2] if marker not in reasoning.open)
+    end = tuple(marker for marker in rest[:2] if marker not in reasoning.open)
     return Format(name="derived", reasoning=reasoning, content=content, end=end)
 
 
@@ -48,7 +50,8 @@ def _turn_of_messages(probes: Probes) -> Format | None:
         ends = [
             tag for tag in re.findall(TAG, probes.one)[-1:] if tag != close and probes.two.count(tag) == 1
         ]
-        ends += [user for user in [header.replace("assistant", "user")] if user != header]
+        if "assistant" in header:
+            ends.append(header.replace("assistant", "user"))
     return Format(
         name="derived",
         reasoning=ReasoningMarkers(open=(opening.strip(),), close=(close,), anywhere=True),

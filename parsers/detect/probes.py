@@ -39,6 +39,8 @@ PERFECT = len(_DESIRABLE)
 
 
 class Probes:
+    """A template's renderings of sample replies: `plain` is an answer, `one` a call and `two` a pair."""
+
     def __init__(self, oracle: Oracle) -> None:
         self.oracle = oracle
         self.prompt = oracle.prompt[-200:]

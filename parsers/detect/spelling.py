@@ -74,8 +74,7 @@ def _literal(value: Any, syntax: Literals) -> str:
 
 
 def _tagged(key: str, value: Any, tags: Tags) -> str:
-    words = tags.types.model_dump() if tags.types else {}
-    kind = type_of(value).replace("integer", "number")
-    opening = _first(tags.key, key=key, type=words.get(kind) or words.get("other", "")) + _first(tags.open)
+    word = tags.types.for_type(type_of(value)) if tags.types else ""
+    opening = _first(tags.key, key=key, type=word) + _first(tags.open)
     text = value if isinstance(value, str) and not tags.quoted else quoted(value)
     return opening + tags.framing[0] + text + tags.framing[1] + _first(tags.close, key=key)

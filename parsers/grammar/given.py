@@ -12,12 +12,12 @@ from mlx_fill.parsers.grammar.lark import EMPTY, Unenforceable, either, literal
 Notation = Literal["regex", "grammar", "choice"]
 
 
-def given_grammar(syntax: Notation, texts: Sequence[str]) -> str:
+def given_grammar(notation: Notation, texts: Sequence[str]) -> str:
     """Raises `Unenforceable`. A `grammar` is in GBNF or llguidance's Lark."""
-    if syntax == "choice":
+    if notation == "choice":
         return either(f"/{literal(text)}/" if text else EMPTY for text in texts)
     try:
-        expression = f"/{regex_to_lark(texts[0], '')}/" if syntax == "regex" else _nested(texts[0])
+        expression = f"/{regex_to_lark(texts[0], '')}/" if notation == "regex" else _nested(texts[0])
     except (GbnfToLarkError, RecursionError) as error:
         raise Unenforceable(f"it is not GBNF or Lark ({str(error)[:200]})") from error
     if is_too_hard(expression):

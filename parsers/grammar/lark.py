@@ -49,15 +49,17 @@ def either(options: Iterable[str]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A key with its value. `text` is a way to write it whose closing tag may prove to be part of it."""
+    """A key with its value, as Lark expressions."""
 
-    closed: str
-    text: str = ""
+    closed: str  # The ways to write it whose end is certain.
+    text: str = ""  # The ways that end in a closing tag which may prove to be part of the value.
     required: bool = False
     repeats: bool = False
 
     def whole(self, resumed: str) -> str:
-        return either([self.closed, self.text and f"{self.text} {resumed and resumed + '*'}"])
+        """Either way to write the member. `resumed` is more text after a closing tag that did not end it."""
+        more = f"{resumed}*" if resumed else ""
+        return either([self.closed, f"{self.text} {more}" if self.text else ""])
 
 
 class Rules:
@@ -90,7 +92,8 @@ class Rules:
         return self.terminal(" & ~".join(f"/{part}/" for part in (regex, *unless))) if regex else ""
 
     def spaced(self, regex: str) -> str:
-        return self.lexeme(regex and SPACE + regex)
+        """A lexeme that may begin with whitespace. Empty for an empty regex."""
+        return self.lexeme(SPACE + regex) if regex else ""
 
     def gap(self) -> str:
         """Whitespace before something that cannot take it into its own lexeme."""
@@ -105,7 +108,9 @@ class Rules:
         if most is None or most > fixed:
             rest = f"({separator} {items[-1]}){{{max(least - fixed, 0)},{most - fixed if most else ''}}}"
         for place in reversed(range(fixed)):
-            rest = self.named(f"{separator if place else ''} {items[place]} {rest}") + "?" * (place >= least)
+            rest = self.named(f"{separator if place else ''} {items[place]} {rest}")
+            if place >= least:
+                rest += "?"
         return rest
 
     def any_order(
@@ -139,7 +144,7 @@ class Rules:
                 test = f"eq({counter}, {place - bits})" if strict else f"lt({counter}, {required - bits})"
                 step = f"incr({counter}) %if {test}"
             else:
-                step, endless = f"_ {if_done * member.repeats}", True
+                step, endless = f"_ {if_done if member.repeats else ''}", True
             ways = ((member.closed, after), (member.text, after_text if resumed[0] else after))
             choices += [f"{way} {then}::{step}" for way, then in ways if way]
         if_room = "" if endless else f"%if not({full})"
@@ -148,7 +153,8 @@ class Rules:
         if resumed[0]:
             more, last = (f"{rest} {after_text}::_" for rest in resumed)
             self._lines.append(f"{after_text}::_: {after}::_ | {more} {if_room} | {last} {if_done}")
-        return self.named(f"{first}::0x0") + "?" * (not required)
+        start = self.named(f"{first}::0x0")
+        return start if required else f"{start}?"
 
     def _name(self, key: Hashable, prefix: str) -> str:
         if len(self._names) > _MAX_RULES:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlx_fill.configs.format import Literals
-from mlx_fill.parsers.grammar.lark import ANY, CODES, SPACE, Member, Rules, either, literal
+from mlx_fill.parsers.grammar.lark import ANY, CODES, EMPTY, SPACE, Member, Rules, either, literal
 from mlx_fill.parsers.grammar.shapes import Shape, Shapes
 from mlx_fill.parsers.grammar.strings import Quote, backslashed, enforceable, limits
 
@@ -53,7 +53,8 @@ def scalar(shape: Shape, python: bool = True) -> str:
     values = shape.listed or {"boolean": (True, False), "null": (None,)}.get(shape.kind)
     if not values:
         return _INTEGER if shape.kind == "integer" else _NUMBER
-    return either(literal(spell(value)) for value in values for spell in (json.dumps, str)[: 1 + python])
+    spellings = (json.dumps, str) if python else (json.dumps,)
+    return either(literal(spell(value)) for value in values for spell in spellings)
 
 
 class LiteralGrammar:
@@ -110,9 +111,13 @@ class LiteralGrammar:
                 members.append(Member(f"{self.key([name])} {self.value(shapes)}", required=required))
                 continue
             # With an escape, another key could spell a declared one.
-            quoted = [self._quoted(quote, f"/{quote.plain}*/" * bool(declared)) for quote in self._key_quotes]
+            quoted = [
+                self._quoted(quote, f"/{quote.plain}*/" if declared else "") for quote in self._key_quotes
+            ]
             others = either([*quoted, self._style.bare_key and f"/{self._style.bare_key}/"])
-            key = f"/{SPACE}/ ({others}{f' & ~/{declared}/' * bool(declared)}) /{self._assign}/"
+            if declared:
+                others += f" & ~/{declared}/"
+            key = f"/{SPACE}/ ({others}) /{self._assign}/"
             members.append(Member(f"{self._rules.terminal(key)} {self.value(shapes)}", repeats=True))
         return self.object(members)
 
@@ -123,8 +128,10 @@ class LiteralGrammar:
         )
 
     def _bracketed(self, brackets: str, body: str) -> str:
-        if self._style.forgiving and body != '""':
-            body = f"({body.removesuffix('?')} {self._comma}?)" + "?" * body.endswith("?")
+        if self._style.forgiving and body != EMPTY:
+            # A trailing comma may follow the last member, but may not stand alone.
+            with_comma = f"({body.removesuffix('?')} {self._comma}?)"
+            body = f"{with_comma}?" if body.endswith("?") else with_comma
         return f"{self._rules.lexeme(literal(brackets[0]))} {body} {self._rules.spaced(literal(brackets[1]))}"
 
     def _string(self, shape: Shape) -> str:

@@ -29,4 +29,6 @@ def _spelled(spelling: str, slots: dict[str, str]) -> str:
         else:
             regex += literal(piece[0])
     ends_in_word = text[-1:].isalnum() or text.endswith("{name}")
-    return regex + literal(spelling[len(spelling.rstrip()) :][:1] * ends_in_word)
+    trailing_space = spelling.removeprefix(spelling.rstrip())
+    # After a word, the first whitespace character is what shows the word to be over.
+    return regex + literal(trailing_space[:1]) if ends_in_word else regex

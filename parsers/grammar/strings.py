@@ -52,12 +52,12 @@ _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Quote:
-    """`plain` is a character that stands for itself, `escape` any other one, `slip` what else is read."""
+    """One way to quote a string. `plain`, `escape` and `slip` are regular expressions."""
 
     mark: str
-    plain: str
-    escape: str = ""
-    slip: str = ""
+    plain: str  # A character that stands for itself.
+    escape: str = ""  # The proper spelling of any other character.
+    slip: str = ""  # Improper spellings that the parser reads all the same.
     spell: Callable[[str], str] = str
 
     def around(self, regex: str) -> str:
@@ -82,16 +82,16 @@ def backslashed(mark: str, forgiving: bool = True, escaped: str = "") -> Quote:
         body = json.dumps(text, ensure_ascii=False)[1:-1]
         return escape(body if mark[0] == '"' else body.replace('\\"', '"').replace("'", "\\'"), escaped)
 
-    own = literal(mark[0] + "&" * bool(escaped))
+    own = literal(f"{mark[0]}&" if escaped else mark[0])
     others = [literal(entity) for entity, character in entities(escaped).items() if character != mark]
     spelled = literal(escape(mark[0], escaped))
     pair = r"[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
     escapes = (
         rf"\\({spelled}|[\\\x2fbfnrt]|u([0-9a-ce-fA-CE-F][0-9a-fA-F]{{3}}|[dD][0-7][0-9a-fA-F]{{2}}|{pair}))"
     )
-    slips = rf"({spelled}){{0,{len(mark) - 1}}}([^{own}\\]|\\[^&]|\\&{'quot;' * bool(escaped)})"
+    slips = rf"({spelled}){{0,{len(mark) - 1}}}([^{own}\\]|\\[^&]|\\&{'quot;' if escaped else ''})"
     plain = rf"[^{own}\\\x00-\x1f]"
-    return Quote(escape(mark, escaped), plain, either([escapes, *others]), slips * forgiving, spell)
+    return Quote(escape(mark, escaped), plain, either([escapes, *others]), slips if forgiving else "", spell)
 
 
 def limits(shape: Shape, quote: Quote, shapes: Shapes) -> str:
@@ -105,6 +105,7 @@ def limits(shape: Shape, quote: Quote, shapes: Shapes) -> str:
         if keyword in ("pattern", "format"):
             regex = _searched(str(value)) if keyword == "pattern" else _FORMATS.get(str(value))
             characters = quote.plain if keyword == "pattern" else f"({quote.plain}|&amp;)"  # As in a URI.
+            # An unknown format gets a regex that does not compile, and so is given up like any other.
             wanted.append((keyword, f"{characters}*/ & /{regex or '('}"))
     return " & ".join(enforceable([(word, f"/{regex}/") for word, regex in wanted], " & ".join, shapes))
 
@@ -130,14 +131,18 @@ def _searched(pattern: str) -> str:
     branches: list[list[str]] = [[]]
     depth = 0
     for piece in _PATTERN_PIECE.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
+        depth += {"(": 1, ")": -1}.get(piece, 0)
         if piece == "|" and not depth:
             branches.append([])
         else:
             branches[-1].append(piece)
     whole = []
     for pieces in branches:
-        start, end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        body = regex_to_lark("".join(pieces[start : len(pieces) - end]), "dw")
-        whole.append(f"{ANY * (not start)}({body}){ANY * (not end)}")
+        before = after = ANY
+        if pieces[:1] == ["^"]:
+            before, pieces = "", pieces[1:]
+        if pieces[-1:] == ["$"]:
+            after, pieces = "", pieces[:-1]
+        body = regex_to_lark("".join(pieces), "dw")  # `\d` and `\w` are ASCII only, as in JSON Schema.
+        whole.append(f"{before}({body}){after}")
     return either(whole)

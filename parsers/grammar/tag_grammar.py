@@ -99,9 +99,13 @@ class TagGrammar:
 
     def _word(self, shape: Shape) -> str:
         words = self._tags.types
-        return getattr(words, shape.kind.replace("integer", "number")) or words.other if words else ""
+        return words.for_type(shape.kind) if words else ""
 
     def _values(self, shapes: list[Shape], close: str) -> tuple[list[str], list[str]]:
+        """The ways to write a value through its closing tag: those whose end is certain, and free text.
+
+        `rivals` gathers the beginnings of the first kind, which free text must avoid.
+        """
         rules, tags = self._rules, self._tags
         strings = [shape for shape in shapes if shape.kind == "string" and not tags.quoted]
         nested = [shape for shape in shapes if shape.kind in _CONTAINERS and tags.item]
@@ -132,7 +136,8 @@ class TagGrammar:
                 start, end = map(literal, tags.verbatim)
                 closed.append(self._framed(start, body or f"/{ANY}/", end + close, end + close))
             if body:
-                before, after = (f"({literal(frame)})" + "?" * bool(shape.listed) for frame in tags.framing)
+                optional = "?" if shape.listed else ""
+                before, after = (f"({literal(frame)}){optional}" for frame in tags.framing)
                 closed.append(
                     self._framed(before, body, after + close, self._any_close, [] if shape.listed else rivals)
                 )
@@ -168,7 +173,7 @@ class TagGrammar:
 
         def piece(ending: str, starts: Sequence[str], *unless: str) -> str:
             shunned = [f"{ANY}{self._any_close}(?s:.+)", *(start + ANY for start in starts), *unless]
-            # The reader takes such a line for a tag whose forerunner was left open.
+            # The reader takes such a line for the next argument, after a closing tag that was forgotten.
             shunned.append(f"{ANY}\\n{pattern(self._tags.key, key=_KEY)}{ANY}")
             return self._rules.lexeme(ANY + ending, unless=shunned)
 

@@ -55,12 +55,12 @@ class TurnGrammar:
         with any arguments, so that it is never turned into a call to one of `tools`.
         """
         grammars = []
-        for form in self._syntax.forms[: 1 if forced else None]:
+        for form in self._syntax.forms[:1] if forced else self._syntax.forms:
             rules, calls, content = Rules(), form.calls, self._format.content
             lead = self._optional(rules, self._format.skip, content.open, content.close)
             ways = [self._call(rules, calls, tool, forced) for tool in tools]
             call = rules.named(either([*ways, "" if forced else self._other_call(rules, calls, tools)]))
-            separator = rules.spaced(pattern([calls.separator]) or "," * calls.listed)
+            separator = rules.spaced(pattern([calls.separator]) or ("," if calls.listed else ""))
             body = self._repeated(rules, call, calls.close, separator, many=not calls.section.per_call)
             if calls.listed:
                 body = f"{rules.spaced(literal('['))} {body} {rules.spaced(literal(']'))}"
@@ -85,10 +85,10 @@ class TurnGrammar:
             value = LiteralGrammar(rules, shapes, JSON).value(shapes.whole())
         return rules.text(f"{self._as_content(rules, value)} {rules.lexeme(_NEWLINE)}?")
 
-    def given(self, syntax: Notation, texts: Sequence[str], in_turn: bool) -> str:
+    def given(self, notation: Notation, texts: Sequence[str], in_turn: bool) -> str:
         """An answer in a client's own grammar. `in_turn` allows the format's markup around it."""
         rules = Rules()
-        value = rules.named(given_grammar(syntax, texts))
+        value = rules.named(given_grammar(notation, texts))
         return rules.text(self._as_content(rules, f"{rules.gap()} {value}") if in_turn else value)
 
     def reasoning(self) -> str:
@@ -108,7 +108,7 @@ class TurnGrammar:
 
     def reasoning_exits(self, into_grammar: bool) -> str:
         """A regular expression for what ends the turn, and for a close after which no grammar could begin."""
-        close = pattern(self._format.reasoning.close) * into_grammar
+        close = pattern(self._format.reasoning.close) if into_grammar else ""
         return either([pattern(self._format.end), close and close + r"(\n{0,3}[^\n]|\n{4})"]) or "(?!)"
 
     def any_call_opener(self) -> str:
@@ -176,7 +176,9 @@ class TurnGrammar:
         more = f"({closing} {separator} {item})*" if many and (closing or not close) else ""
         last = self._until_eos(close)
         ending = rules.spaced(pattern(last))
-        return rules.named(f"{item} {more} {ending}{'?' * bool(ending and not all(map(str.strip, last)))}")
+        if ending and not all(map(str.strip, last)):  # One spelling is nothing but the EOS.
+            ending += "?"
+        return rules.named(f"{item} {more} {ending}")
 
     def _as_content(self, rules: Rules, value: str) -> str:
         format = self._format

@@ -15,7 +15,8 @@ def has_control(text: str) -> bool:
 class Alphabet:
     def __init__(self, markers: Iterable[str], special: frozenset[str]) -> None:
         spelled = "\0".join(markers)
-        tokens = sorted((token for token in special if token.strip() and token in spelled), key=len)[::-1]
+        tokens = sorted((token for token in special if token.strip() and token in spelled), key=len)
+        tokens.reverse()  # Longest first, since one token's text may begin with another's.
         self.codes = {token: chr(0xD800 + number) for number, token in enumerate(tokens)}
         self._texts = {ord(code): token for token, code in self.codes.items()}
         self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")

@@ -35,7 +35,7 @@ class CallReader:
         self.started = 0
         self.completed = 0
         self.call: CallWriter | None = None
-        self.inside = False
+        self.inside = False  # Whether the scanner stands within the markup of calls.
         self.named = False  # Whether this section has named a tool, declared or not.
         self.closed = False  # Whether this section's closing marker was there.
         self.strays: list[str] = []  # The section's text that is no call.
@@ -48,7 +48,10 @@ class CallReader:
         self._unsettled: _Unsettled | None = None
 
     def read(self, bare: bool, forms: Sequence[CallForm] = ()) -> Reading[None]:
-        """Read from an opener, as far as the text is calls. It may be no further than the opener."""
+        """Read from an opener, as far as the text is calls. If it is none, the scanner may not have moved.
+
+        A `bare` opener is only a bracket, so what follows is a call only if it names a declared tool.
+        """
         scan = self._scan
         start = furthest = scan.tell()
         self.inside, self.named, self.closed, self.strays, self._bare = True, False, False, [], bare
@@ -73,6 +76,7 @@ class CallReader:
             self._keep_stray()
 
     def _settle(self, complete: bool = True) -> None:
+        """End the call whose end was in doubt, if there is one. An incomplete one becomes stray text."""
         if self._unsettled:
             self._unsettled.call.close(complete)
             if not complete:

@@ -23,7 +23,8 @@ _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LOOSE_NUMBER = re.compile(r"[-+]?((0|[1-9](_?[0-9])*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_VALUE = re.compile(rf"[^,\]}})<\n{CONTROL}]*")
-_NOTHING = re.compile("")
+_NOTHING = re.compile("")  # A run of this passes no text, and so only looks at the next character.
+_ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 # What a quotation may begin with, and nothing that follows a string can.
 _QUOTATION_START = re.compile(r"[\w$/.~%*#@({-]")
 # A quote that could as well end a key, or the last value of an object.
@@ -233,16 +234,16 @@ class LiteralReader:
         """What a backslash and the text after it stand for. One that escapes nothing is kept."""
         scan = self._scan
         letter = yield from scan.run(_NOTHING)
-        if letter and (place := "\"'\\/bfnrt".find(letter)) >= 0:
+        if letter in _ESCAPES:
             scan.skip(letter)
-            return "\"'\\/\b\f\n\r\t"[place]
+            return _ESCAPES[letter]
         if (code := (yield from self._code_point())) is None:
             return "\\"
         if 0xD800 <= code < 0xDC00 and (yield from scan.run(_NOTHING)) == "\\":
             start = scan.tell()
             scan.skip("\\")
             if 0xDC00 <= (low := (yield from self._code_point()) or 0) < 0xE000:
-                return chr(0x10000 + (code - 0xD800 << 10) + low - 0xDC00)
+                return chr(0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00))
             scan.seek(start)
         return "\N{REPLACEMENT CHARACTER}" if 0xD800 <= code < 0xE000 else chr(code)
 

@@ -131,6 +131,7 @@ class Parser:
         return drained
 
     def _start_after(self, tail: str) -> None:
+        """Read the end of the prompt for the state that it leaves, and drop the events that it makes."""
         turn, syntax = self._turn, self._syntax
         for end in syntax.ends.whole.finditer(tail):
             tail = end.string[end.end() :]
@@ -146,7 +147,7 @@ class Parser:
         call = turn.calls.call
         still_open = bool(call and call.started and turn.calls.events is turn.events)
         del turn.events[: begun[-1] if still_open else None]
-        self._past_calls, self._past_completed = len(begun) - still_open, turn.position.calls
+        self._past_calls, self._past_completed = len(begun) - int(still_open), turn.position.calls
 
 
 def parse(

@@ -50,6 +50,8 @@ class Quoting:
 
 
 class Channel:
+    """Turns the text of the reasoning, or of the content, into events."""
+
     def __init__(self, events: list[Event], kind: type[Text | Reasoning], trim: bool) -> None:
         self.quoting = Quoting()
         self.begun = False

@@ -10,10 +10,15 @@ from typing import TypeVar
 from mlx_fill.parsers.read.markers import Found, Markers
 
 T = TypeVar("T")
+# A piece of reading: it yields whenever it needs more text, and returns a T.
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
+
+
+def discard(text: str) -> None:
+    """The sink for text that is passed over."""
 
 
 class Broken(Exception):
@@ -66,6 +71,7 @@ class Scanner:
         self._at = offset - self._base
 
     def since(self, offset: int) -> str:
+        """The text that has been read from this offset on, less any of the prompt's."""
         here = self.tell()
         self.seek(min(max(offset, self.floor), here))
         start, self._at = self._at, here - self._base
@@ -108,7 +114,7 @@ class Scanner:
             self._at += len(found.text)
         return found
 
-    def run(self, characters: re.Pattern[str] = _SPACE, sink: Sink = len) -> Reading[str]:
+    def run(self, characters: re.Pattern[str] = _SPACE, sink: Sink = discard) -> Reading[str]:
         """Hand over a run of `characters`. Gives the character after it, or "" at the end of the input."""
         while True:
             if match := characters.match(self._text, self._at):

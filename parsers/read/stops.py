@@ -43,7 +43,7 @@ class Stops:
                 return
             if counts:
                 self.matched = stop
-                self._release(start + len(stop) * self._keep, split_tokens=True)
+                self._release(start + len(stop) if self._keep else start, split_tokens=True)
                 return
             self._cleared = start + 1
 

@@ -35,6 +35,7 @@ class CallForm:
         section, arguments = calls.section, calls.arguments
         heads = [opener(marker) for marker in calls.open]
         self.calls = calls
+        # Whether a call may stand without the section's opening marker.
         self.unwrapped = not section.open or not all(map(str.strip, section.open))
         # Markers that announce a call; a bare call has none, and begins with a bracket.
         self.openers = [*map(opener, section.open), *(heads if self.unwrapped and not calls.listed else ())]

@@ -8,7 +8,7 @@ from mlx_fill.parsers.read.alphabet import has_control
 from mlx_fill.parsers.read.call_writer import JsonWriter, quoted
 from mlx_fill.parsers.read.literal_reader import MAX_DEPTH
 from mlx_fill.parsers.read.markers import Found, Markers, opener, through
-from mlx_fill.parsers.read.scanner import Broken, Reading, Scanner
+from mlx_fill.parsers.read.scanner import Broken, Reading, Scanner, discard
 from mlx_fill.parsers.read.text_value import Hint, TextValue
 from mlx_fill.parsers.schema import NO_SCHEMA, Schema
 
@@ -117,7 +117,7 @@ class TagReader:
             self._out.key = self._key(found)
         # After a mere mention of the opener, all the rest of the reply would pass for stray text.
         if self._tags.stray_text and self._schema.node is not None:
-            if (found := (yield from scan.until(syntax.outer, len))) or scan.truncated:
+            if (found := (yield from scan.until(syntax.outer, discard))) or scan.truncated:
                 return found
         elif found := (yield from scan.peek(syntax.outer)):
             return found
@@ -213,7 +213,7 @@ class TagReader:
         if not self._tags.stray_text:
             return False
         # What follows is stray text, unless the value turns out to have another closing tag.
-        following = yield from scan.until(syntax.open_or_close, len)
+        following = yield from scan.until(syntax.open_or_close, discard)
         scan.seek(start)
         return not following or following.kind == "open"
 

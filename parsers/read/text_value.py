@@ -61,6 +61,7 @@ class TextValue:
         return len(word) <= _LONGEST_SCALAR and bool(_SCALAR_START.fullmatch(self._start))
 
     def _parsed(self, text: str) -> str | None:
+        """The JSON of the value that the text spells, or None if it is to be taken as a string."""
         types = self._types
         if not text:
             if self._nested and not self._may_be_string and types & {"object", "array"}:
@@ -75,9 +76,8 @@ class TextValue:
             text, kind = typed, _json_type(typed)
         if "string" not in types:
             return text if kind else None
-        return (
-            text if admits(types | {"null"} if self._hint == "json" else types - {"string"}, kind) else None
-        )
+        allowed = types | {"null"} if self._hint == "json" else types - {"string"}
+        return text if admits(allowed, kind) else None
 
 
 def _json_type(text: str) -> str:

@@ -45,12 +45,13 @@ class TurnReader:
         self._fallback: list[str] = []
         self._query: list[str] = []
         self._queries = 0
-        self._spoiled = False  # By a malformed call.
-        self._sure = False  # That the opener being read is not a mere mention.
+        self._spoiled = False  # Whether a call has broken down, after which no markup is certain.
+        self._sure = False  # Whether the opener being read is certainly not a mere mention.
         self._opener = ""
-        self._drafts: int | None = None  # While reading calls that may be drafts: those completed before.
-        # In code and in reasoning: the offset up to which calls are known to be drafts.
-        self._drafted = [0, 0]
+        # While tentative calls are being read: the number of calls that were completed before them.
+        self._completed_before: int | None = None
+        # The offset up to which openers are known to be mere mentions: in reasoning, and in content's code.
+        self._mentions_end = {Section.REASONING: 0, Section.CONTENT: 0}
         self.ended = False
 
     @property
@@ -60,8 +61,8 @@ class TurnReader:
     @property
     def position(self) -> Position:
         calls, call = self.calls, self.calls.call
-        completed = calls.completed if self._drafts is None else self._drafts
-        if self._mode is ProseMode.REASONING and (self._drafts is not None or not calls.inside):
+        completed = calls.completed if self._completed_before is None else self._completed_before
+        if self._mode is ProseMode.REASONING and (self._completed_before is not None or not calls.inside):
             return Position(Section.REASONING, calls=completed)
         proven = not (self._spoiled or calls.strays or self._in_fence or self.content.quoting.quoted)
         if not calls.inside:
@@ -151,12 +152,14 @@ class TurnReader:
             self.channel.write(text)
 
     def _say_marker(self, found: Found) -> None:
+        """Pass on a marker as ordinary text."""
         start = self.scan.tell()
         self.scan.skip(found.text)
         self._mode = ProseMode.CONTENT if self._mode is ProseMode.FRESH else self._mode
         self._say(self.scan.since(start))
 
     def _is_only_text(self, found: Found) -> bool:
+        """True for a marker that opens what is already open, or closes a citation that is not."""
         if found.kind in ("cite", "cite_end"):
             return self.channel.citing == (found.kind == "cite")
         thinking = self._syntax.format.reasoning
@@ -194,8 +197,10 @@ class TurnReader:
                 return self._say_marker(found)
         self._opener = self._syntax.alphabet.decode(found.text)
         self._sure = not bare and (quoting.line_is_blank or has_control(found.text))
-        if self._syntax.reasoning_end if self._mode is ProseMode.REASONING else quoting.in_code:
-            return (yield from self._draft(found))
+        # Where reasoning has no closing marker, a call is what ends it.
+        tentative = bool(self._syntax.reasoning_end) if self._mode is ProseMode.REASONING else quoting.in_code
+        if tentative:
+            return (yield from self._tentative_calls(found))
         start, completed = self.scan.tell(), self.calls.completed
         yield from self.calls.read(bare)
         if self.scan.tell() == start:
@@ -210,12 +215,13 @@ class TurnReader:
             self._say("".join(strays))
         return None
 
-    def _draft(self, found: Found) -> Reading[None]:
-        """Calls in reasoning or in code are real only if they end the turn."""
+    def _tentative_calls(self, found: Found) -> Reading[None]:
+        """Calls in reasoning or in code are real only if they end the turn, so their events are held back."""
+        section = Section.REASONING if self._mode is ProseMode.REASONING else Section.CONTENT
         scan, calls, start = self.scan, self.calls, self.scan.tell()
-        if start < self._drafted[self._mode is ProseMode.REASONING]:
+        if start < self._mentions_end[section]:
             return self._say_marker(found)
-        started, self._drafts, calls.events = calls.started, calls.completed, []
+        started, self._completed_before, calls.events = calls.started, calls.completed, []
         following: Found | None = found
         real = False
         while following and following.kind == "call":
@@ -226,18 +232,18 @@ class TurnReader:
             finished = yield from scan.finished()
             following = yield from scan.peek(self._syntax.turn)
             real = finished or following is not None
-        text, self._drafted[self._mode is ProseMode.REASONING] = scan.since(start), scan.tell()
-        drafts, calls.events, calls.strays = calls.events, self.events, []
-        # A draft that breaks off inside a value swallows the end of reasoning, and the real call after it.
+        text, self._mentions_end[section] = scan.since(start), scan.tell()
+        held_events, calls.events, calls.strays = calls.events, self.events, []
+        # One that breaks off inside a value swallows the end of reasoning, and the real call after it.
         closed = self._syntax.reasoning_end.whole.search(text) if self._mode is ProseMode.REASONING else None
         if real and not (closed and self._syntax.openers.whole.search(text, closed.end())):
-            self.events += drafts
+            self.events += held_events
             self._enter(ProseMode.FRESH)
-            started, self._drafts = calls.started, calls.completed
-        elif calls.completed > self._drafts and self._mode is not ProseMode.REASONING:
+            started, self._completed_before = calls.started, calls.completed
+        elif calls.completed > self._completed_before and self._mode is not ProseMode.REASONING:
             self._say(text)
         else:
             scan.seek(start)
             self._say_marker(found)
-        calls.started, calls.completed, self._drafts = started, self._drafts, None
+        calls.started, calls.completed, self._completed_before = started, self._completed_before, None
         return None

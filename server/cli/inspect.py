@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     folder = locate(settings.model, weights=False, code=settings.trust_remote_code)
     card = ModelCard.read(settings.model, folder, settings)
     template, detection = card.template, card.detection
-    print(f"format:   {detection.format.name}{' (derived from the template)' * detection.derived}")
+    origin = " (derived from the template)" if detection.derived else ""
+    print(f"format:   {detection.format.name}{origin}")
     print("tools:   ", "listed by the template" if template.quirks.lists_tools else "in the system message")
     thinking = template.thinking
     print("thinking:", f"on {thinking.on}, off {thinking.off}" if thinking.on else "no switch")

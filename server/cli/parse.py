@@ -57,9 +57,8 @@ def _detect(template: Path | None, format_name: str) -> tuple[Detection, str]:
     """The format, and a prompt if there is a template."""
     if not template:
         return Detection.given(load_format(format_name)), ""
-    from mlx_fill.server.prompt.template.chat_template import (
-        ChatTemplate,  # transformers takes a second to import.
-    )
+    # Imported only here, since transformers takes a second.
+    from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 
     oracle = ChatTemplate(read_template(template)).oracle()
     return detect_format(oracle, known_formats()), oracle.prompt

@@ -16,6 +16,8 @@ T = TypeVar("T")
 _CACHED_TOKENS = 2_000_000
 _ENTRY_TOKENS = 64  # An entry takes as much room as this many tokens, before it holds any.
 _COUNTING_CHARS = 100_000
+_USUAL_TOKEN_CHARS = 5
+_TOKENS_FROM_A_CUT = 8  # The most that cutting through a word is taken to add.
 
 
 class TooLongError(Exception):
@@ -96,11 +98,12 @@ class Encoder:
                 self._spans.put(text, array("i", ids[start:end]))
 
     def _encode_span(self, span: str, used: int, limit: int) -> list[int]:
+        """`used` tokens stand before the span. One that looks too long is first counted piece by piece."""
         encode = self._vocabulary.encode
-        if len(span) > max(_COUNTING_CHARS, 5 * (limit - used)):
+        if len(span) > max(_COUNTING_CHARS, _USUAL_TOKEN_CHARS * (limit - used)):
             for start in range(0, len(span), _COUNTING_CHARS):
                 piece = self.readable(span[start : start + _COUNTING_CHARS])
-                used += len(encode(piece)) - 8  # Cuts add a few.
+                used += len(encode(piece)) - _TOKENS_FROM_A_CUT
                 if used > limit:
                     raise TooLongError(used)
         first, *rest = span.split(self._wedge)

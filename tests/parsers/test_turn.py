@@ -44,10 +44,10 @@ def test_text_on_both_sides_of_a_call_stays_apart():
     assert read("qwen_xml", f"Before.\n\n{CALL}\n\nAfter.\n").content == "Before.\n\nAfter."
 
 
-@pytest.mark.parametrize("draft", [CALL, CALL + " Or not.", CALL[: CALL.index("rk")]])
-def test_a_call_in_reasoning_that_closes_is_a_draft(draft):
-    message = read("qwen_xml", f"<think>{draft}</think>{written('qwen_xml', ('save', {'path': 'a'}))}")
-    assert (message.reasoning, calls_of(message)) == (draft, [("save", {"path": "a"})])
+@pytest.mark.parametrize("thought", [CALL, CALL + " Or not.", CALL[: CALL.index("rk")]])
+def test_a_call_in_reasoning_that_closes_is_only_a_thought(thought):
+    message = read("qwen_xml", f"<think>{thought}</think>{written('qwen_xml', ('save', {'path': 'a'}))}")
+    assert (message.reasoning, calls_of(message)) == (thought, [("save", {"path": "a"})])
 
 
 def test_calls_in_reasoning_are_real_only_if_the_model_ends_the_turn_there():

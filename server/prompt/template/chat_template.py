@@ -9,6 +9,7 @@ from typing import Any
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.format import Calls
 from mlx_fill.parsers.detect.spans import between, shared_end
+from mlx_fill.parsers.sentinels import CONTENT
 from mlx_fill.parsers.tools import Tool, ToolCall
 from mlx_fill.server.prompt.template import plain_tools, schemas
 from mlx_fill.server.prompt.template.jinja import run_template
@@ -19,7 +20,7 @@ from mlx_fill.server.values.conversation import Message, RequestError
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _GREETING = Message("user", "Hello.")
-_ANSWER = Message("assistant", "Aye.")
+_ANSWER = Message("assistant", CONTENT)
 
 
 class ChatTemplate:
@@ -74,9 +75,7 @@ class ChatTemplate:
     ) -> str:
         """As `render`, for what `shape` gives."""
         first = schemas.Detail.AS_SENT if self.quirks.dumps_schemas else schemas.Detail.TYPED
-        attempts = (
-            [schemas.Detail(level) for level in range(first, len(schemas.Detail))] if tools else [first]
-        )
+        attempts = [detail for detail in schemas.Detail if detail >= first] if tools else [first]
         for detail in attempts:
             try:
                 return self._render(shaped, schemas.declare(tools, detail), options, open_reply)
@@ -88,6 +87,7 @@ class ChatTemplate:
         return TemplateOracle(self, options)
 
     def writing(self, calls: Calls) -> "ChatTemplate":
+        """This template, with past calls written into their messages' content in the given form."""
         return ChatTemplate(self.source, self._variables, calls)
 
     def call_failure(self) -> str:
@@ -119,9 +119,9 @@ class ChatTemplate:
             return plain_tools.write_call(plain_tools.EXAMPLE)
         call, answer = (
             self.render([_GREETING, reply], open_reply=False)
-            for reply in (Message("assistant", calls=(plain_tools.EXAMPLE,)), Message("assistant", "?"))
+            for reply in (Message("assistant", calls=(plain_tools.EXAMPLE,)), _ANSWER)
         )
-        return call[_shared_opening(call, answer) :].removesuffix(answer.rpartition("?")[2]).strip()
+        return call[_shared_opening(call, answer) :].removesuffix(answer.rpartition(CONTENT)[2]).strip()
 
     def _render(
         self,

@@ -59,6 +59,7 @@ def _answer(results: list[Message], calls: list[tuple[str, str]]) -> Iterator[Me
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Parallel calls become a message each, followed by its result."""
     results = {message.call_id: message for message in messages if message.role == "tool"}
     for message in messages:
         if message.role != "tool":
@@ -71,6 +72,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _fit_roles(messages: Sequence[Message], quirks: Quirks) -> list[Message]:
+    """Recasts, merges and adds messages until their roles come in an order that the template takes."""
     turns: list[list[Message]] = []  # Each becomes one message.
     for message in messages:
         previous = turns[-1][-1].role if turns else None
@@ -96,7 +98,7 @@ def _fit_roles(messages: Sequence[Message], quirks: Quirks) -> list[Message]:
     if quirks.needs_user and all(turn[0].role == "system" for turn in turns):
         turns.append([Message("user")])
     return [
-        replace(turn[-1], content=_join(*(part.content for part in turn))) if turn[1:] else turn[0]
+        replace(turn[-1], content=_join(*(part.content for part in turn))) if len(turn) > 1 else turn[0]
         for turn in turns
     ]
 

@@ -32,7 +32,8 @@ class ThinkingOptions:
             return self.off
         wanted = _EFFORTS.index(effort if effort in _EFFORTS else "medium")
         # The nearest word that the template knows; the higher one on a tie.
-        nearest = min(self.efforts, key=lambda word: abs(_EFFORTS.index(word) - wanted - 0.1), default=None)
+        highest_first = sorted(self.efforts, key=_EFFORTS.index, reverse=True)
+        nearest = min(highest_first, key=lambda word: abs(_EFFORTS.index(word) - wanted), default=None)
         return self.on | (self.efforts[nearest] if nearest else {})
 
 
