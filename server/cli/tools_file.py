@@ -10,20 +10,20 @@ from mlx_fill.configs.files import read_text
 from mlx_fill.parsers.tools import Tool
 
 
-class _FunctionEntry(BaseModel):
+class _FunctionInFile(BaseModel):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class _ToolEntry(BaseModel):
-    function: _FunctionEntry
+class _ToolInFile(BaseModel):
+    function: _FunctionInFile
 
 
 def read_tools(path: Path) -> tuple[Tool, ...]:
     try:
-        tools = TypeAdapter(list[_ToolEntry]).validate_json(read_text(path))
+        tools = TypeAdapter(list[_ToolInFile]).validate_json(read_text(path))
     except ValidationError as error:
         mistake = error.errors()[0]
         where = ".".join(map(str, mistake["loc"])) or "not a JSON list of OpenAI tools"

@@ -3,6 +3,7 @@
 import pytest
 
 from mlx_fill.parsers.detect import detect_format
+from mlx_fill.parsers.sentinels import OTHER_VALUE, VALUE
 from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from tests.parsers.support import FORMATS, TEMPLATES, calls_of, read, schema_of, tool_calls
@@ -79,5 +80,5 @@ def test_reasoning_that_only_the_prompt_shows_is_found():
 
 def test_calls_that_cannot_be_read_back_are_reported_and_prose_still_works():
     _, detection = detect(FRAME.replace("CALL", "{{ name }} with {{ args.values() | join(' and ') }}"))
-    assert not detection.reads_calls and "Fothering and Bumkins" in detection.reason
+    assert not detection.reads_calls and f"{VALUE} and {OTHER_VALUE}" in detection.reason
     assert read(detection.format, "<muse>a</muse>b<|stop|>").content == "b"

@@ -1,6 +1,8 @@
 """Reasoning, content, the prompt's tail, control tokens and the position."""
 
 import re
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -133,14 +135,15 @@ def test_the_position_follows_a_call_character_by_character():
     changes = {}
     for length in range(len(text) + 1):
         changes.setdefault(position_after(text[:length]), text[:length][-11:])
+    in_call = partial(Position, Section.CALL, True, opener="<tool_call>")
     assert changes == {
         Position(Section.CONTENT, True): "",
-        Position(Section.CALL, True): "<tool_call>",
-        Position(Section.CALL, True, 0, "tide"): "ction=tide>",
-        Position(Section.CALL, True, 0, "tide", (), "port"): "meter=port>",
-        Position(Section.CALL, True, 0, "tide", ("port",)): "<parameter=",
-        Position(Section.CALL, True, 0, "tide", ("port",), "days"): "meter=days>",
-        Position(Section.CALL, True, 1): "</function>",
+        in_call(): "<tool_call>",
+        in_call(0, "tide"): "ction=tide>",
+        in_call(0, "tide", (), "port"): "meter=port>",
+        in_call(0, "tide", ("port",)): "<parameter=",
+        in_call(0, "tide", ("port",), "days"): "meter=days>",
+        in_call(1): "</function>",
         Position(Section.CONTENT, True, 1): "/tool_call>",
     }
 
@@ -149,7 +152,8 @@ def test_the_position_follows_a_call_character_by_character():
 def test_inside_a_value_the_position_names_the_tool_and_the_key(name):
     text = written(name, ("clock", {}), ("save", {"path": "a", "text": "Cork"}))
     position = position_after(text[: text.index("rk")], name)
-    assert position == Position(Section.CALL, True, 1, "save", ("path",), "text")
+    assert position.opener and position.opener in text
+    assert replace(position, opener="") == Position(Section.CALL, True, 1, "save", ("path",), "text")
 
 
 @pytest.mark.parametrize(
@@ -168,8 +172,9 @@ def test_a_closed_fence_proves_nothing_against_a_call():
     [("qwen_xml", "I will <tool_call>", "<function=tide>"), ("llama3", '{"name": ', '"tide"')],
 )
 def test_an_opener_that_may_be_prose_is_proven_by_the_name(name, opener, rest):
-    assert position_after(opener, name) == Position(Section.CALL, False)
-    assert position_after(opener + rest, name) == Position(Section.CALL, True, 0, "tide")
+    before, after = (replace(position_after(text, name), opener="") for text in (opener, opener + rest))
+    assert before == Position(Section.CALL, False)
+    assert after == Position(Section.CALL, True, 0, "tide")
 
 
 def test_a_whole_text_is_parsed_in_one_step():

@@ -20,7 +20,7 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True, slots=True)
-class ThinkingOptions:
+class ThinkingSwitches:
     on: Json
     off: Json  # Empty, like `on`, where thinking cannot be switched.
     efforts: Mapping[str, Json]  # The effort words that the template knows.
@@ -37,7 +37,7 @@ class ThinkingOptions:
         return self.on | (self.efforts[nearest] if nearest else {})
 
 
-def find_thinking(source: str, prompt: Callable[[Json], str]) -> ThinkingOptions:
+def find_thinking(source: str, prompt: Callable[[Json], str]) -> ThinkingSwitches:
     """`prompt` renders a short conversation under some options, and gives "" where the template raises."""
     on: Json = {}
     off: Json = {}
@@ -54,8 +54,8 @@ def find_thinking(source: str, prompt: Callable[[Json], str]) -> ThinkingOptions
             word: text for word in words if variable in source and (text := prompt(on | {variable: word}))
         }
         if len(set(prompts.values())) > 1:
-            return ThinkingOptions(on, off, {word: {variable: word} for word in prompts})
-    return ThinkingOptions(on, off, {})
+            return ThinkingSwitches(on, off, {word: {variable: word} for word in prompts})
+    return ThinkingSwitches(on, off, {})
 
 
 def _quotes(source: str, word: str) -> bool:
