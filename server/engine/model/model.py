@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, groupby
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,8 +12,14 @@ import mlx.nn as nn
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.cache.cache import Cache
 from mlx_fill.server.engine.stock import states
-from mlx_fill.server.engine.stock.packing import Packer
+from mlx_fill.server.engine.stock.each import groups_of
+from mlx_fill.server.engine.stock.footprint import footprint
+from mlx_fill.server.engine.stock.packing import Packer, Shortcuts
+from mlx_fill.server.engine.stock.recurrent import RecurrentCache, restack
 from mlx_fill.server.engine.stock.scores import score_bytes
+from mlx_fill.server.engine.stock.window import UNDO_TOKENS
+
+__all__ = ["UNDO_TOKENS", "Model", "Output", "Segment"]
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +27,9 @@ Ids = tuple[int, ...]
 
 _PROBE = (5, 6, 7, 8)
 _OTHER = (11, 12, 13)
-UNDO_TOKENS = 256  # The widest segment that can be undone; recording a wider one would hold too much memory.
+_STACKED_TOKENS = (
+    8  # A wider segment runs its recurrent layers alone, rather than pad all others to its width.
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +61,10 @@ class Model:
         self._module = module
         self._kv_bits = kv_bits
         self._packer = Packer(module)
+        self.shortcuts = Shortcuts()
         self.packs = self.undoes = False
         probe = self.new_cache()
+        self._recurrent = [at for at, layer in enumerate(probe.layers) if isinstance(layer, RecurrentCache)]
         try:
             expected = self._plainly(_PROBE, probe)
             mx.eval(expected, probe.arrays())
@@ -61,21 +72,10 @@ class Model:
             how = "with --kv-bits" if kv_bits else "as it was loaded"
             raise UserError(f"This model cannot run {how} ({type(error).__name__}: {error}).") from error
         self.width: int = expected.shape[-1]  # The number of logits.
-        self.footprint = states.footprint(probe.layers)
         # Attention's scratch memory for each pair of a new token and a context token, in a wide pass.
         self.score_bytes = score_bytes(module, probe.layers)
-        if cause := self._fault(self._after_undo, expected):
-            logger.warning("This architecture cannot undo guesses (%s), so it gets none.", cause)
-        self.undoes = not cause
-        for joins_attention in (True, False) if may_pack else ():
-            self._packer.joins_attention = joins_attention
-            if not (cause := self._fault(self._when_packed, expected)):
-                self.packs = True
-                break
-        if may_pack and not self.packs:
-            logger.warning(
-                "Sequences of this architecture cannot share a pass (%s), so batches are slower.", cause
-            )
+        self.footprint = footprint(probe.layers, partial(self._grown, probe))
+        self._find_abilities(expected, may_pack)
 
     def new_cache(self) -> Cache:
         return Cache(*states.new_layers(self._module, self._kv_bits))
@@ -86,27 +86,79 @@ class Model:
         return [self._pass([segment])[0] for segment in segments]
 
     def _pass(self, segments: Sequence[Segment]) -> list[Output]:
-        widths = [segment.tokens.size for segment in segments]
-        ends = list(accumulate(widths))
+        kinds = [self._kind(segment, number) for number, segment in enumerate(segments)]
+        order = sorted(range(len(segments)), key=kinds.__getitem__)
+        groups = [[segments[number] for number in alike] for _, alike in groupby(order, kinds.__getitem__)]
+        outputs = dict(zip(order, self._grouped_pass(groups), strict=True))
+        return [outputs[number] for number in range(len(segments))]
+
+    def _kind(self, segment: Segment, number: int) -> tuple[int, int]:
+        """Segments of one kind run their recurrent layers together. Those too wide to undo sort last."""
+        width = segment.tokens.size
+        if self.shortcuts.stacks and segment.cache.length and width <= _STACKED_TOKENS:
+            return 0, 0 if self.shortcuts.pads else width
+        return 1 if width <= UNDO_TOKENS else 2, number
+
+    def _grouped_pass(self, grouped: Sequence[Sequence[Segment]]) -> list[Output]:
+        segments = [segment for group in grouped for segment in group]
+        groups = groups_of([[segment.tokens.size for segment in group] for group in grouped])
+        for at in self._recurrent:  # Before `begin_pass`, which would take the last pass's stacks apart.
+            restack([segment.cache.layers[at] for segment in segments], groups, self.shortcuts.pads)
+        ends = list(accumulate(segment.tokens.size for segment in segments))
         wanted = [
             at for part, end in zip(segments, ends, strict=True) for at in range(end - part.logits, end)
         ]
         logits, hidden = self._packer.forward(
             mx.concatenate([segment.tokens.astype(mx.int32) for segment in segments]),
             [segment.cache.begin_pass(segment.room_tokens) for segment in segments],
-            widths,
-            [width <= UNDO_TOKENS for width in widths],
+            groups,
             None if len(wanted) == ends[-1] else mx.array(wanted or [0]),
+            self.shortcuts,
         )
         outputs, first = [], 0
-        for segment, width, end in zip(segments, widths, ends, strict=True):
+        for segment, end in zip(segments, ends, strict=True):
+            width = segment.tokens.size
             segment.cache.length += width
             outputs.append(Output(logits[first : first + segment.logits], hidden, slice(end - width, end)))
             first += segment.logits
         return outputs
 
+    def _grown(self, cache: Cache, tokens: int) -> list[states.Layer]:
+        self._grouped_pass([[Segment(cache, mx.zeros(tokens, mx.int32), 0)]])
+        return cache.layers
+
+    def _find_abilities(self, expected: mx.array, may_pack: bool) -> None:
+        def adopt(attempt: Callable[[Ids], mx.array], **shortcuts: bool) -> str:
+            """Keeps the shortcuts if they work, and says why if they do not."""
+            before, self.shortcuts = self.shortcuts, replace(self.shortcuts, **shortcuts)
+            if cause := self._fault(attempt, expected):
+                self.shortcuts = before
+            return cause
+
+        if self._packer.has_latents and (cause := adopt(self._in_halves, absorbs=True)):
+            logger.warning(
+                "This architecture expands its context for every guess (%s), which is slow.", cause
+            )
+        if cause := adopt(self._after_undo):
+            logger.warning("This architecture cannot undo guesses (%s), so it gets none.", cause)
+        self.undoes = not cause
+        if not may_pack:
+            return
+        if cause := adopt(self._when_packed, joins_attention=True) and adopt(self._when_packed):
+            logger.warning(
+                "Sequences of this architecture cannot share a pass (%s), so batches are slower.", cause
+            )
+        self.packs = not cause
+        if self._recurrent and self.packs and self.undoes and not adopt(self._when_stacked, stacks=True):
+            adopt(self._when_stacked, pads=True)
+
     def _plainly(self, ids: Ids, cache: Cache) -> mx.array:
         return self._pass([Segment(cache, mx.array(ids), 2)])[0].logits
+
+    def _in_halves(self, ids: Ids) -> mx.array:
+        cache = self.new_cache()
+        self._plainly(ids[:2], cache)
+        return self._plainly(ids[2:], cache)
 
     def _after_undo(self, ids: Ids) -> mx.array:
         cache = self.new_cache()
@@ -118,6 +170,17 @@ class Model:
         other, cache = self.new_cache(), self.new_cache()
         self._pass([Segment(other, mx.array(_OTHER), 0), Segment(cache, mx.array(ids[:2]), 0)])
         last = [Segment(other, mx.array(_OTHER[:1]), 1), Segment(cache, mx.array(ids[2:]), 2)]
+        return self._pass(last)[1].logits
+
+    def _when_stacked(self, ids: Ids) -> mx.array:
+        other, cache = self.new_cache(), self.new_cache()
+        self._pass([Segment(other, mx.array(_OTHER), 0), Segment(cache, mx.array(ids[:1]), 0)])
+        self._pass([Segment(other, mx.array(_OTHER[:2]), 0), Segment(cache, mx.array((ids[1], ids[0])), 0)])
+        # A state that padding has moved a little would pass for rounding, so this is checked exactly.
+        if self.shortcuts.pads and not all(cache.layers[at].ignores_padding() for at in self._recurrent):
+            raise ValueError("padding changes the recurrent state")
+        cache.rewind(2)
+        last = [Segment(other, mx.array(_OTHER), 1), Segment(cache, mx.array(ids[2:]), 2)]
         return self._pass(last)[1].logits
 
     def _fault(self, attempt: Callable[[Ids], mx.array], expected: mx.array) -> str:

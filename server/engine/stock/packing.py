@@ -1,57 +1,58 @@
 """Runs several sequences through a stock model in one pass, each with a cache of its own.
 
-The runs are joined to shape (1, T). Only the *mixers* (attention and recurrent modules) look across
-tokens, so each runs its stock code once per sequence, unless `attention.py` can do better. Everything
-else, including the mixers' own projections, runs once for all.
+The segments are joined to shape (1, tokens). Only the *mixers*, the attention and recurrent modules, look
+across tokens, so only they must tell the sequences apart. A mixer runs its stock code once for each group
+of segments, unless `attention.py` can do better. Everything else, with the mixers' projections, runs once.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_fill.server.engine.stock.attention import joint_call
-from mlx_fill.server.engine.stock.each import Each, pick
-from mlx_fill.server.engine.stock.layers import RecurrentCache
+from mlx_fill.server.engine.stock import attention, latent
+from mlx_fill.server.engine.stock.each import Each, Group, Masks, groups_of, pick
+from mlx_fill.server.engine.stock.hooks import Call, holding, intercept
+from mlx_fill.server.engine.stock.projections import Share, joined, share_projections
+from mlx_fill.server.engine.stock.recurrent import Blank, Recording, Stack
+from mlx_fill.server.engine.stock.window import UNDO_TOKENS
 
-Stock = Callable[..., Any]
+
+@dataclass(frozen=True, slots=True)
+class Shortcuts:
+    """Cheaper ways to the same result, each of which only some architectures allow."""
+
+    joins_attention: bool = False  # An attention module runs once for all sequences.
+    absorbs: bool = False  # MLA takes a short segment without expanding its context.
+    stacks: bool = False  # A recurrent module runs once for all short segments of one width,
+    pads: bool = False  # or of any widths.
 
 
 @dataclass(slots=True)
-class _Share:
-    """The part of a mixer's input that belongs to one sequence."""
+class _Pass:
+    shortcuts: Shortcuts
+    segments: Sequence[Group]  # A group for each segment, as attention takes them.
+    stacked: Sequence[Group]  # As recurrent modules take them.
+    wanted: mx.array | None  # The places of the tokens that need logits, until the trunk has picked them.
+    hidden: mx.array | None = None
 
-    whole: mx.array
-    projected: dict[int, mx.array]  # Projections of the whole, shared by all sequences.
-    start: int
-    end: int
-    part: mx.array = field(init=False)
-    last: tuple[Stock, mx.array, mx.array] | None = None  # The latest other projection, its input and output.
 
-    def __post_init__(self) -> None:
-        self.part = self.whole[:, self.start : self.end]
+_PASS: ContextVar[_Pass | None] = ContextVar("pass", default=None)
 
 
 class Packer:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.joins_attention = False
-        self._widths: Sequence[int] = ()
-        self._recorded: Sequence[bool] = ()
-        self._rows: mx.array | None = None
-        self._hidden: mx.array | None = None
-        self._share: _Share | None = None
-        mixers = [m for m in model.modules() if _takes_cache(m) and sum(map(_takes_cache, m.modules())) == 1]
+        mixers = _mixers(model)
+        self.has_latents = any(map(latent.is_latent, mixers))
         for mixer in mixers:
-            for child in mixer.modules():
-                if isinstance(child, nn.Linear | nn.QuantizedLinear):
-                    _intercept(child, self._project)
-            _intercept(mixer, partial(self._mix, joint_call(mixer)))
+            share_projections(mixer)
+            intercept(mixer, _mix)
         # The trunk is the innermost module with the embedding and all layers; the LM head follows it.
         inside = {id(mixer) for mixer in mixers}
         trunks = [
@@ -62,123 +63,133 @@ class Packer:
         ]
         trunk = min(trunks, key=lambda module: len(module.modules()), default=model)
         if trunk is not model and id(trunk) not in inside:
-            _intercept(trunk, self._keep_rows)
+            intercept(trunk, _keep_wanted)
 
     def forward(
         self,
         tokens: mx.array,
         caches: Sequence[list[Any]],
-        widths: Sequence[int],
-        recorded: Sequence[bool],
-        rows: mx.array | None,
+        stacked: Sequence[Group],
+        wanted: mx.array | None,
+        shortcuts: Shortcuts,
     ) -> tuple[mx.array, mx.array | None]:
-        """Logits of `rows`, or of every token; and every token's state after the final norm, if it shows.
+        """Logits of the `wanted` tokens, or of all; and all states after the final norm, if they show.
 
-        Recurrent layers can go back within a `recorded` run.
+        Segments that are too wide to be undone must come last.
         """
-        self._widths, self._recorded, self._rows = widths, recorded, rows
-        cache = (
-            caches[0] if len(caches) == 1 else [Each(layer, widths) for layer in zip(*caches, strict=True)]
-        )
-        try:
+        segments = groups_of([[width] for group in stacked for width in group.widths])
+
+        def each(layer: Sequence[Any]) -> Each:
+            groups = stacked if isinstance(layer[0], Stack) else segments
+            return Each([layer[group.first] for group in groups], groups)
+
+        cache = caches[0] if len(caches) == 1 else [each(layer) for layer in zip(*caches, strict=True)]
+        this = _Pass(shortcuts, segments, stacked, wanted)
+        with holding(_PASS, this):
             logits: mx.array = self._model(tokens[None], cache=cache)[0]
-            return logits if self._rows is None else logits[self._rows], self._hidden
-        finally:
-            self._widths, self._recorded, self._rows, self._hidden = (), (), None, None
+        return logits if this.wanted is None else logits[this.wanted], this.hidden
 
-    def _keep_rows(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        hidden = stock(*args, **kwargs)
-        if isinstance(hidden, mx.array) and hidden.ndim == 3:
-            self._hidden = hidden[0]
-            if self._rows is not None:
-                hidden, self._rows = hidden[:, self._rows], None
-        return hidden
 
-    def _project(self, stock: Stock, x: mx.array, *rest: Any) -> Any:
-        share = self._share
-        if share is None or rest:
-            return stock(x, *rest)
-        if x is share.part:
-            if id(stock) not in share.projected:
-                share.projected[id(stock)] = stock(share.whole)
-            return share.projected[id(stock)][:, share.start : share.end]
-        share.last = (stock, x, stock(x))
-        return share.last[2]
+def _keep_wanted(stock: Call, trunk: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    hidden = stock(trunk, *args, **kwargs)
+    if (this := _PASS.get()) and isinstance(hidden, mx.array) and hidden.ndim == 3:
+        this.hidden = hidden[0]
+        if this.wanted is not None:
+            hidden, this.wanted = hidden[:, this.wanted], None
+    return hidden
 
-    def _mix(self, joint: Stock | None, stock: Stock, *inputs: Any, **kwargs: Any) -> Any:
-        alone = len(self._widths) <= 1
-        if alone and not (inputs and any(self._recorded) and _recurrent(inputs, kwargs)):
-            return stock(*inputs, **kwargs)
-        if joint and self.joins_attention and not alone:
-            return joint(*inputs, **kwargs)
-        x, *args = inputs
-        projected: dict[int, mx.array] = {}
-        shares, results = [], []
-        for number, (start, end) in enumerate(pairwise(accumulate(self._widths, initial=0))):
-            own = partial(pick, number)
-            own_args, own_kwargs = list(map(own, args)), {name: own(value) for name, value in kwargs.items()}
-            share = _Share(x, projected, start, end)
-            if self._recorded[number] and (cache := _recurrent(own_args, own_kwargs)):
-                cache.record(partial(self._rerun, stock, (x, projected, start, end), own_args, own_kwargs))
-            shares.append(share)
-            results.append(self._run(stock, share, own_args, own_kwargs))
-        if alone:
-            return results[0]
-        if not isinstance(results[0], tuple):
-            return _join(shares, results)
-        outputs, *extras = zip(*results, strict=True)
-        return _join(shares, outputs), *(Each(extra, self._widths) for extra in extras)
 
-    def _run(self, stock: Stock, share: _Share, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._share = share
-        try:
-            return stock(share.part, *args, **kwargs)
-        finally:
-            self._share = None
+def _mix(stock: Call, mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if (this := _PASS.get()) and args:
+        if any(isinstance(pick(0, value), Stack) for value in (*args, *kwargs.values())):
+            return _recur(this, stock, mixer, args[0], args[1:], kwargs)
+        is_latent, several = latent.is_latent(mixer), len(this.segments) > 1
+        if several and this.shortcuts.joins_attention and not is_latent and attention.can_join(stock):
+            return attention.joint_call(stock, mixer, *args, **kwargs)
+        if several or (is_latent and this.segments[0].width > 1):
+            return _attend_apart(this, stock, mixer, args[0], args[1:], kwargs)
+    return stock(mixer, *args, **kwargs)
 
-    def _rerun(
-        self,
-        stock: Stock,
-        place: tuple[mx.array, dict[int, mx.array], int, int],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        cache: RecurrentCache,
-        back: int,
-    ) -> None:
-        """The projections are at hand and the output is never evaluated: only the recurrence costs."""
-        whole, projected, start, end = place
 
-        def shorten(value: Any) -> Any:
-            if isinstance(value, mx.array) and value.shape[:2] == (1, end - start):
-                return value[:, :-back]
-            return cache if isinstance(value, RecurrentCache) else value
+def _attend_apart(
+    this: _Pass, stock: Call, mixer: nn.Module, x: mx.array, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    whole, groups, shares, results = Share(x), [], [], []
+    may_absorb = this.shortcuts.absorbs and latent.is_latent(mixer)
+    for number, group in enumerate(this.segments):
+        own_args, own_kwargs = _picked(number, args, kwargs)
+        call = stock
+        if may_absorb and group.width > 1:
+            cache = own_kwargs["cache"] if "cache" in own_kwargs else own_args[-1]
+            if latent.absorbing_is_cheaper(mixer, group.width, cache):
+                group = Group(group.first, group.start, (1,) * group.width)
+                call = partial(latent.absorbed_call, stock)
+        groups.append(group)
+        shares.append(whole.part(group))
+        results.append(shares[-1].run(call, mixer, own_args, own_kwargs))
+    return _gathered(this, groups, shares, results)
 
-        if end - back > start:
-            share = _Share(whole, projected, start, end - back)
-            self._run(
-                stock, share, list(map(shorten, args)), {name: shorten(v) for name, v in kwargs.items()}
+
+def _recur(
+    this: _Pass, stock: Call, mixer: nn.Module, x: mx.array, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    # Recordings outlive the pass, so they are cut off from the activations of its wide segments.
+    end = max((group.end for group in this.stacked if group.width <= UNDO_TOKENS), default=0)
+    whole = Share(x)
+    recorded = whole if end == x.shape[1] else Share(mx.contiguous(x[:, :end]))
+    blank_args, blank_kwargs = list(map(_blank, args)), {name: _blank(v) for name, v in kwargs.items()}
+    shares, results = [], []
+    for number, group in enumerate(this.stacked):
+        own_args, own_kwargs = _picked(number, args, kwargs)
+        stack = next(value for value in (*own_args, *own_kwargs.values()) if isinstance(value, Stack))
+        if group.width <= UNDO_TOKENS:
+            share = recorded.part(group)
+            stack.begin_recording()
+            result = share.run(stock, mixer, own_args, own_kwargs)
+            inputs = Share(share.x, share.projected)
+            stack.recordings.append(
+                Recording(stock, mixer, inputs, *_picked(number, blank_args, blank_kwargs))
             )
+        else:
+            share = Share(group.take(x))
+            result = share.run(stock, mixer, own_args, own_kwargs)
+            if isinstance(result, mx.array):
+                result = stack.release_activations(result)
+        shares.append(share)
+        results.append(result)
+    return _gathered(this, this.stacked, shares, results)
 
 
-def _join(shares: Sequence[_Share], outputs: Sequence[mx.array]) -> mx.array:
-    lasts = [s.last for s, output in zip(shares, outputs, strict=True) if s.last and s.last[2] is output]
-    if len(lasts) < len(shares):
-        return mx.concatenate(list(outputs), axis=1)
-    # Every output came straight from the output projection: drop those unevaluated, and project once.
-    joined: mx.array = lasts[0][0](mx.concatenate([last[1] for last in lasts], axis=1))
-    return joined
+def _gathered(this: _Pass, groups: Sequence[Group], shares: Sequence[Share], results: Sequence[Any]) -> Any:
+    if not isinstance(results[0], tuple):
+        return joined(groups, shares, results)
+    if len(this.segments) == 1:
+        return results[0]
+    # What a mixer returns beside its output, such as keys to share, is for the mixers of later layers.
+    outputs, *extras = zip(*results, strict=True)
+    return joined(groups, shares, outputs), *(Each(extra, groups) for extra in extras)
 
 
-def _recurrent(args: Sequence[Any], kwargs: dict[str, Any]) -> RecurrentCache | None:
-    return next((value for value in (*args, *kwargs.values()) if isinstance(value, RecurrentCache)), None)
+def _picked(number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    return [pick(number, value) for value in args], {name: pick(number, v) for name, v in kwargs.items()}
+
+
+def _blank(value: Any) -> Any:
+    if isinstance(value, Masks):
+        return Blank.MASK
+    return Blank.CACHE if isinstance(pick(0, value), Stack) else value
+
+
+def _mixers(model: nn.Module) -> list[nn.Module]:
+    """The innermost modules that take a cache. MLA counts whole, even with a part that has a cache too."""
+    latents = [module for module in model.modules() if _takes_cache(module) and latent.is_latent(module)]
+    parts = {id(part) for module in latents for part in module.modules()}
+    return latents + [
+        module
+        for module in model.modules()
+        if id(module) not in parts and _takes_cache(module) and sum(map(_takes_cache, module.modules())) == 1
+    ]
 
 
 def _takes_cache(module: nn.Module) -> bool:
     return callable(module) and "cache" in inspect.signature(module.__call__).parameters
-
-
-def _intercept(module: nn.Module, hook: Stock) -> None:
-    """Send this one instance's calls through `hook(stock, ...)`. Its class and weights stay as they are."""
-    base = type(module)
-    call = staticmethod(partial(hook, partial(base.__call__, module)))
-    module.__class__ = type(base.__name__, (base,), {"__call__": call})

@@ -17,7 +17,8 @@ from mlx_lm.models.cache import (
     make_prompt_cache,
 )
 
-from mlx_fill.server.engine.stock.layers import RecurrentCache, WindowCache
+from mlx_fill.server.engine.stock.recurrent import RecurrentCache
+from mlx_fill.server.engine.stock.window import WindowCache
 
 __all__ = ["KVCache"]
 
@@ -31,12 +32,18 @@ class Footprint:
 
     token_bytes: int
     fixed_bytes: int
+    # Layers that attend within a chunk of the context stop growing at the chunk's length.
+    chunked_token_bytes: int = 0
+    chunk_tokens: int = 0
 
     def bytes_for(self, tokens: int) -> int:
-        return self.fixed_bytes + self.token_bytes * tokens
+        chunked = self.chunked_token_bytes * min(tokens, self.chunk_tokens)
+        return self.fixed_bytes + self.token_bytes * tokens + chunked
 
     def tokens_within(self, budget_bytes: int) -> int:
-        return max(0, budget_bytes - self.fixed_bytes) // max(1, self.token_bytes)
+        if (beyond := budget_bytes - self.bytes_for(self.chunk_tokens)) >= 0:
+            return self.chunk_tokens + beyond // max(1, self.token_bytes)
+        return max(0, budget_bytes - self.fixed_bytes) // max(1, self.token_bytes + self.chunked_token_bytes)
 
 
 def new_layers(module: nn.Module, kv_bits: int | None) -> tuple[list[Layer], Nesting]:
@@ -47,7 +54,7 @@ def new_layers(module: nn.Module, kv_bits: int | None) -> tuple[list[Layer], Nes
 
 def nested(layers: Sequence[Layer], nesting: Nesting) -> list[Any]:
     """The caches as the model takes them."""
-    remaining = iter(layers)
+    remaining = (layer.stack if isinstance(layer, RecurrentCache) else layer for layer in layers)
     return [CacheList(*(next(remaining) for _ in range(n))) if n else next(remaining) for n in nesting]
 
 
@@ -64,12 +71,10 @@ def reserve(layer: Layer, tokens: int) -> None:
 
 def rewound(layer: Layer, back: int) -> Layer:
     """The layer without the last `back` tokens of its last pass. The one given must not be used again."""
-    if trims(layer) or isinstance(layer, WindowCache):
+    if trims(layer) or isinstance(layer, WindowCache | RecurrentCache):
         layer.trim(back)
         return layer
-    past = earlier(layer, back)
-    forget_pass(layer)
-    return past
+    return earlier(layer, back)
 
 
 def earlier(layer: Layer, back: int) -> Layer:
@@ -92,27 +97,16 @@ def cut(layer: Layer, position: int) -> Layer:
 
 
 def forget_pass(layer: Layer) -> None:
-    """Free what was kept to undo the last pass."""
+    """Free what was kept to undo the last pass, and any memory that is shared with its other sequences."""
     if isinstance(layer, RecurrentCache):
         layer.forget()
 
 
 def arrays(layer: Layer) -> list[mx.array]:
+    """What to evaluate, so that the layer holds on to no graph."""
+    if isinstance(layer, RecurrentCache):
+        return layer.arrays()
     return [value for _, value in tree_flatten(layer.state) if isinstance(value, mx.array)]
-
-
-def footprint(layers: Sequence[Layer]) -> Footprint:
-    """From caches that hold a few tokens."""
-    per_token = fixed = 0
-    for layer in layers:
-        if trims(layer):
-            per_token += layer.nbytes // layer.step
-            fixed += layer.nbytes
-        elif isinstance(layer, WindowCache):
-            fixed += layer.nbytes // layer.keys.shape[2] * (layer.max_size + 2 * layer.step)
-        else:
-            fixed += layer.nbytes
-    return Footprint(per_token, fixed)
 
 
 def _flatten(layers: Sequence[Any]) -> Iterator[Layer]:
@@ -124,7 +118,7 @@ def _adapt(layer: Layer, kv_bits: int | None) -> Layer:
     if type(layer) is RotatingKVCache and not layer.keep:
         return WindowCache(layer.max_size)
     if type(layer) is ArraysCache:
-        return RecurrentCache(len(layer.cache))
+        return RecurrentCache(layer.cache)
     if type(layer) is KVCache and kv_bits:
         return QuantizedKVCache(bits=kv_bits)
     return layer
