@@ -16,14 +16,13 @@ from mlx_fill.server.engine.training.replies import Reply
 
 MEASURED_DEPTHS = 3
 _BATCH_REPLIES = 8
-_RATE = 0.01
+_RATE = 0.02
 _VECTOR_RATE = 0.003
-_DECAY = 0.1
 _SHARPNESS = 1.5  # A guess counts only if it is the model's choice, so the model's favourite weighs more.
-_STATE_WEIGHT = 2.0
+_STATE_WEIGHT = 4.0  # Of the distance to the model's next state, beside the cross-entropy.
 _DEEP_EVERY = 3  # Every so many steps also train the second depth, which doubles their cost.
 _DEEP_WEIGHT = 0.6
-_NOISE = 0.0
+_NOISE = 1.2  # Up to so many standard deviations are added to each input, against learning by heart.
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +78,13 @@ class _Unrolled:
         return tuple(mx.concatenate(list(parts), 2) for parts in zip(*self._entries, strict=True))
 
 
-def _drafts(head: DistilledHead, batch: _Batch, depths: int) -> Iterator[tuple[int, mx.array]]:
+def _drafts(
+    head: DistilledHead, batch: _Batch, depths: int, noise: float = 0
+) -> Iterator[tuple[int, mx.array]]:
     """Each depth, from 1, with the head's states there, given that its earlier guesses were right."""
     hidden, cache = batch.shifted(batch.hidden, 0), [_Unrolled()]
+    if noise:
+        hidden += noise * head.hidden_spread * mx.random.uniform(-1, 1, hidden.shape)
     for depth in range(depths):
         hidden = head(batch.shifted(batch.following, depth), hidden, cache).hidden
         yield depth + 1, hidden
@@ -106,7 +109,7 @@ class Learner:
     def __init__(self, head: DistilledHead, chance: Random, limit_bytes: int) -> None:
         self._head, self._chance, self._limit_bytes = head, chance, limit_bytes
         # Muon learns more from each token than Adam, and tokens are what costs.
-        self._matrices = optimizers.Muon(_RATE, momentum=0.9, weight_decay=0)
+        self._matrices = optimizers.Muon(_RATE, momentum=0.9, weight_decay=0, ns_steps=3)
         self._vectors = optimizers.Adam(_VECTOR_RATE)
         self._optimizer = optimizers.MultiOptimizer(
             [self._matrices, self._vectors], [lambda _, w: w.ndim == 2]
@@ -170,7 +173,7 @@ class Learner:
     def _loss(self, batch: _Batch, depths: int) -> mx.array:
         """Only its gradient has a meaning."""
         loss = mx.array(0.0)
-        for depth, hidden in _drafts(self._head, batch, depths):
+        for depth, hidden in _drafts(self._head, batch, depths, _NOISE):
             rows, columns = (mx.array(at) for at in np.nonzero(batch.shifted(batch.own, depth)))
             if rows.size:
                 guessed, wanted = hidden[rows, columns], (rows, columns + depth)

@@ -3,7 +3,9 @@
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.heads.target import Target
+from mlx_fill.server.engine.model.loading import on_cpu
 from mlx_fill.server.engine.stock.lockstep import Lockstep
 
 REPLY_TOKENS = 144
@@ -20,6 +23,7 @@ KEPT_PROMPT_TOKENS = 40  # How much of a prompt's end the head sees in training.
 CHOICES = 8  # How many of the model's likeliest tokens are kept for each position.
 _OPENING_TOKENS = 128
 _PASS_TOKENS = 512
+_THREAD_SEQUENCES = 32  # With fewer, a thread would spend its time reading the weights.
 _GROUPS = 64
 _RUNNING_SHARE = 0.9  # Ended sequences leave in groups, since leaving copies the caches.
 _HALF_MAX = 65_504
@@ -49,6 +53,7 @@ class Writer:
 
     def __init__(self, target: Target, eos: Collection[int]) -> None:
         self._target, self._eos = target, eos
+        self._batches = 0
         tokens, cache = mx.array([[5, 6, 7, 8]]), Lockstep(target.module)
         true = target.module(tokens, cache=Lockstep(target.module).layers).astype(mx.float32)
         try:
@@ -75,6 +80,27 @@ class Writer:
     ) -> list[Reply]:
         """`goes_on` is told how many tokens each pass wrote, and may cut the replies short."""
         everyone = [_Unfinished(prompt, heat) for prompt, heat in zip(prompts, temperatures, strict=True)]
+        # On a CPU, MLX runs all but a thread's matrix products on one core.
+        threads = max(1, min(len(everyone) // _THREAD_SEQUENCES, os.cpu_count() or 1)) if on_cpu() else 1
+        keys, lock = mx.random.split(mx.random.key(self._batches), threads), Lock()
+        mx.eval(keys)
+        self._batches += 1
+
+        def in_turn(written: int) -> bool:
+            with lock:
+                return goes_on(written)
+
+        def work(number: int) -> None:
+            try:
+                self._write(everyone[number::threads], keys[number], in_turn)
+            finally:
+                mx.clear_streams()
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(work, range(threads)))
+        return [one.reply() for one in everyone if one.written > 1]
+
+    def _write(self, everyone: list["_Unfinished"], key: mx.array, goes_on: Callable[[int], bool]) -> None:
         shortest = min(one.prompt_tokens for one in everyone)
         shared = min(len(os.path.commonprefix([one.tokens for one in everyone])), shortest - 1)
         cache, batch, position, written = Lockstep(self._target.module), everyone, 0, 0
@@ -84,7 +110,10 @@ class Writer:
             end = max(position + 1, min(known, position + _PASS_TOKENS // len(readers)))
             tokens = mx.array([one.tokens[position:end] for one in readers])
             hidden = self._target.trunk(tokens, cache=cache.layers)
-            outputs = self._choose(hidden, mx.array([one.temperature for one in readers]), end >= shortest)
+            key, noise_key = mx.random.split(key)
+            temperatures = mx.array([[one.temperature] for one in readers])
+            noise = temperatures * mx.random.gumbel((len(readers), CHOICES), key=noise_key)
+            outputs = self._choose(hidden, noise, writes=end >= shortest)
             mx.eval(outputs, cache.arrays())
             arrays = [np.array(output) for output in outputs]
             written = sum(
@@ -99,9 +128,8 @@ class Writer:
                 batch = [batch[row] for row in running]
                 if batch:
                     cache.select(mx.array(running))
-        return [one.reply() for one in everyone if one.written > 1]
 
-    def _choose(self, hidden: mx.array, temperatures: mx.array, writes: bool) -> tuple[mx.array, ...]:
+    def _choose(self, hidden: mx.array, noise: mx.array, writes: bool) -> tuple[mx.array, ...]:
         """Each sequence's next token, then its hidden states, choices and their logits for every token."""
         count, width, _ = hidden.shape
         stored = mx.clip(hidden.astype(mx.float32), -_HALF_MAX, _HALF_MAX).astype(mx.float16)
@@ -115,7 +143,7 @@ class Writer:
         scores = mx.take_along_axis(logits, ids, 1).astype(mx.float32) * self.logit_scale
         order = mx.argsort(-scores, 1)[:, :CHOICES]
         ids, scores = mx.take_along_axis(ids, order, 1), mx.take_along_axis(scores, order, 1)
-        picked = (scores + temperatures[:, None] * mx.random.gumbel(scores.shape)).argmax(1, keepdims=True)
+        picked = (scores + noise).argmax(1, keepdims=True)
         return mx.take_along_axis(ids, picked, 1)[:, 0], stored, ids[:, None], scores[:, None]
 
 

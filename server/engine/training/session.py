@@ -21,10 +21,10 @@ _MAX_WIDTH = 1024  # Minutes of replies cannot fill a wider layer, and it would 
 _HEAD_SIZE = 64
 _TOKENS = 4096
 _HELD_OUT_REPLIES = 16
-_FIRST_BATCH, _MAX_BATCH = 16, 128
+_FIRST_BATCH, _MAX_BATCH = 16, 256
 _TEMPERATURES = (0.0, 0.7)  # Sampled replies vary more, and greedy ones are what most guesses must match.
-_WRITING_SHARE = 0.75  # Of the time. The rest only learns, at a falling rate.
-_EPOCHS = 4  # Writing stops sooner if the rest of the time would not go through the replies so often.
+_WRITING_SHARE = 0.8  # Of the time. The rest only learns, at a falling rate.
+_EPOCHS = 3  # Writing stops sooner if the rest of the time would not go through the replies so often.
 _MAX_EPOCHS = 10  # Beyond this, a head only learns its replies by heart.
 _WARM_UP_STEPS = 4
 _FINISH_SHARE = 0.02  # Of the time, for the last measurement.
@@ -159,7 +159,7 @@ def _shape(name: str, target: Target, logit_scale: float) -> DistilledConfig:
         width=heads * _HEAD_SIZE,
         heads=heads,
         kv_heads=next(count for count in range(-(-heads // 3), heads + 1) if heads % count == 0),
-        mlp_width=2 * heads * _HEAD_SIZE,
+        mlp_width=heads * _HEAD_SIZE,
         window=KEPT_PROMPT_TOKENS + REPLY_TOKENS,
         tokens=min(_TOKENS, target.vocabulary_size),
         logit_scale=logit_scale,

@@ -16,7 +16,8 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.heads import mtp
 from mlx_fill.server.engine.heads.loading import is_head, load_head
 from mlx_fill.server.engine.heads.target import Target
-from mlx_fill.server.engine.stock.packing import Packer
+from mlx_fill.server.engine.stock.each import groups_of
+from mlx_fill.server.engine.stock.packing import Packer, Shortcuts
 from mlx_fill.server.engine.stock.states import new_layers
 from tests.server.engine.heads.cases import ASSISTANTS, HIDDEN, MODELS, TOKENS, VOCABULARY, drawn, inputs
 from tests.support.tiny import ARCHITECTURES, tiny
@@ -202,7 +203,8 @@ class Packable(nn.Module):
 
 
 @pytest.mark.parametrize("case", SHAPES)
-def test_packed_equals_alone(case, tmp_path):
+@pytest.mark.parametrize("fast", [False, True])
+def test_packed_equals_alone(case, fast, tmp_path):
     head = loaded(case, tmp_path)
     module = Packable(head)
 
@@ -214,8 +216,8 @@ def test_packed_equals_alone(case, tmp_path):
 
     runs = [mx.array([4]), mx.array([9] if case in ASSISTANTS else [9, 8, 7])]
     alone = [module(run[None], cache(length))[0] for run, length in zip(runs, (3, 9), strict=True)]
-    widths = [run.size for run in runs]
-    packed, _ = Packer(module).forward(mx.concatenate(runs), [cache(3), cache(9)], widths, [False] * 2, None)
+    groups, shortcuts = groups_of([[run.size] for run in runs]), Shortcuts(joins_attention=fast, absorbs=fast)
+    packed, _ = Packer(module).forward(mx.concatenate(runs), [cache(3), cache(9)], groups, None, shortcuts)
     np.testing.assert_allclose(packed, mx.concatenate(alone), atol=1e-4)
 
 
