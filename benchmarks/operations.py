@@ -48,7 +48,9 @@ def _as_on_metal() -> Iterator[None]:
     with ExitStack() as patches:
         for name in ("scaled_dot_product_attention", "rms_norm", "rope"):
             patches.enter_context(patch.object(mx.fast, name, one_node))
-        patches.enter_context(patch.object(gated_delta, "gated_delta_ops", delta_rule))
+        for name in ("gated_delta_ops", "gated_delta_kernel"):
+            patches.enter_context(patch.object(gated_delta, name, delta_rule))
+        patches.enter_context(patch.object(mx, "default_device", lambda: mx.Device(mx.gpu)))
         yield
 
 

@@ -27,9 +27,8 @@ Ids = tuple[int, ...]
 
 _PROBE = (5, 6, 7, 8)
 _OTHER = (11, 12, 13)
-_STACKED_TOKENS = (
-    8  # A wider segment runs its recurrent layers alone, rather than pad all others to its width.
-)
+# A wider segment runs its recurrent layers alone, rather than pad all others to its width.
+_STACKED_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,10 @@ def _attend(
     mask: Any,
     **options: Any,
 ) -> mx.array:
+    masks = mask.items if isinstance(mask, Each) else [mask]
+    plain = isinstance(keys.items[0], mx.array) and all(x is None for x in (*masks, *options.values()))
+    if plain and len(queries) == len(keys.items) and mx.default_device() == mx.Device(mx.cpu):
+        return _attend_unfused(queries * scale, keys.items, values.items)
     outputs = []
     for number, own in enumerate(_parts(queries, keys.groups)):
         own_cache = cache and cache.each.items[number]
@@ -63,6 +67,19 @@ def _attend(
         )
         outputs.append(turned(output))
     return mx.concatenate(outputs)
+
+
+def _attend_unfused(queries: mx.array, keys: Sequence[mx.array], values: Sequence[mx.array]) -> mx.array:
+    """One token for each sequence, on a CPU. MLX has no kernel for attention there, and spells it out in
+    about ten operations for each sequence, which read the keys anew for every head that shares them.
+    """
+    count, heads, _, size = queries.shape
+    by_key_head = mx.split(queries.reshape(count, keys[0].shape[1], -1, size), count)
+    outputs = [
+        mx.softmax(q @ k.swapaxes(2, 3), axis=-1, precise=True) @ v
+        for q, k, v in zip(by_key_head, keys, values, strict=True)
+    ]
+    return mx.concatenate(outputs).reshape(count, heads, 1, -1)
 
 
 def _parts(x: mx.array, groups: Sequence[Group]) -> list[mx.array]:

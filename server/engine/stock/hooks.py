@@ -23,7 +23,8 @@ def intercept(module: nn.Module, hook: Call) -> None:
     What it needs to know about the pass under way comes to it through a context variable.
     """
     if getattr(type(module), "_hook", None) is not hook:
-        module.__class__ = _hooked(type(module), hook)
+        base: type = type(module)
+        module.__class__ = _hooked(base, hook)
 
 
 @cache

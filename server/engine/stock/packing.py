@@ -8,7 +8,7 @@ of segments, unless `attention.py` can do better. Everything else, with the mixe
 import inspect
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,7 @@ class _Pass:
     stacked: Sequence[Group]  # As recurrent modules take them.
     wanted: mx.array | None  # The places of the tokens that need logits, until the trunk has picked them.
     hidden: mx.array | None = None
+    states: list[mx.array] = field(default_factory=list)  # Of the recurrent layers so far.
 
 
 _PASS: ContextVar[_Pass | None] = ContextVar("pass", default=None)
@@ -87,6 +88,8 @@ class Packer:
         this = _Pass(shortcuts, segments, stacked, wanted)
         with holding(_PASS, this):
             logits: mx.array = self._model(tokens[None], cache=cache)[0]
+        if this.states:  # No logit needs the new states, and unevaluated they would hold on to their inputs.
+            logits = mx.depends(logits, this.states)
         return logits if this.wanted is None else logits[this.wanted], this.hidden
 
 
@@ -101,12 +104,16 @@ def _keep_wanted(stock: Call, trunk: nn.Module, *args: Any, **kwargs: Any) -> An
 
 def _mix(stock: Call, mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if (this := _PASS.get()) and args:
-        if any(isinstance(pick(0, value), Stack) for value in (*args, *kwargs.values())):
+        given = (*args, *kwargs.values())
+        if any(isinstance(pick(0, value), Stack) for value in given):
             return _recur(this, stock, mixer, args[0], args[1:], kwargs)
         is_latent, several = latent.is_latent(mixer), len(this.segments) > 1
         if several and this.shortcuts.joins_attention and not is_latent and attention.can_join(stock):
             return attention.joint_call(stock, mixer, *args, **kwargs)
-        if several or (is_latent and this.segments[0].width > 1):
+        if several and not any(type(value) is Each for value in given):
+            # It could take a cache but gets none, as some feed-forward blocks do, so it mixes no tokens.
+            args, kwargs = tuple(map(_unmasked, args)), {name: _unmasked(v) for name, v in kwargs.items()}
+        elif several or (is_latent and this.segments[0].width > 1):
             return _attend_apart(this, stock, mixer, args[0], args[1:], kwargs)
     return stock(mixer, *args, **kwargs)
 
@@ -155,6 +162,7 @@ def _recur(
             result = share.run(stock, mixer, own_args, own_kwargs)
             if isinstance(result, mx.array):
                 result = stack.release_activations(result)
+        this.states += stack.arrays()
         shares.append(share)
         results.append(result)
     return _gathered(this, this.stacked, shares, results)
@@ -172,6 +180,10 @@ def _gathered(this: _Pass, groups: Sequence[Group], shares: Sequence[Share], res
 
 def _picked(number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     return [pick(number, value) for value in args], {name: pick(number, v) for name, v in kwargs.items()}
+
+
+def _unmasked(value: Any) -> Any:
+    return None if isinstance(value, Masks) else value
 
 
 def _blank(value: Any) -> Any:

@@ -23,9 +23,8 @@ class Share:
     source: tuple["Share", Group] | None = None  # What it was taken from.
     last: tuple[nn.Module, mx.array, mx.array] | None = None  # The latest other layer, its input and output.
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes + sum(array.nbytes for array in self.projected.values())
+    def arrays(self) -> list[mx.array]:
+        return [self.x, *self.projected.values()]
 
     def part(self, group: Group) -> "Share":
         return Share(group.take(self.x), source=(self, group))

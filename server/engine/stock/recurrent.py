@@ -44,7 +44,8 @@ class Recording:
     def replay(self, stack: "Stack") -> None:
         blanks = {Blank.CACHE: stack, Blank.MASK: stack.make_mask(self.share.x.shape[1])}
         filled = self._map(lambda value: blanks[value] if isinstance(value, Blank) else value)
-        self.share.map(lambda x: x).run(self.stock, self.module, filled.args, filled.kwargs)
+        share = Share(self.share.x, self.share.projected)  # A new one, since it will hold the output.
+        share.run(self.stock, self.module, filled.args, filled.kwargs)
 
     def only(self, index: int, width: int) -> "Recording":
         """For the first `width` tokens of one sequence."""
@@ -77,9 +78,15 @@ class Stack(ArraysCache):  # type: ignore[misc]
 
     @cached_property
     def bytes_each(self) -> int:
-        held = [*_arrays(self.cache), *_arrays(self.before)]
-        recorded = sum(recording.share.nbytes for recording in self.recordings)
-        return (sum(array.nbytes for array in held) + recorded) // len(self.widths)
+        return sum(array.nbytes for array in self.held()) // len(self.widths)
+
+    def arrays(self) -> list[mx.array]:
+        return _arrays(self.cache)
+
+    def held(self) -> list[mx.array]:
+        """The states, and what is kept to undo the pass."""
+        recorded = [array for recording in self.recordings for array in recording.share.arrays()]
+        return [*self.arrays(), *_arrays(self.before), *recorded]
 
     def begin_recording(self) -> None:
         self.before = self.before or _handles(self.cache)
@@ -87,7 +94,7 @@ class Stack(ArraysCache):  # type: ignore[misc]
     def release_activations(self, output: mx.array) -> mx.array:
         """Copy the state out of a wide pass as soon as `output` is computed, which is given back."""
         self.cache = _compact(self.cache)
-        tied: mx.array = mx.depends(output, _arrays(self.cache))
+        tied: mx.array = mx.depends(output, self.arrays())
         return tied
 
     def after(self, kept: Sequence[int]) -> State:
@@ -110,7 +117,8 @@ class Stack(ArraysCache):  # type: ignore[misc]
         width = self.widths[index]
         stack = Stack(_compact(self._slice(self.cache, index)), (width,))
         stack.before = _compact(self._slice(self.before, index))
-        stack.recordings = [recording.only(index, width) for recording in self.recordings]
+        for own in (recording.only(index, width) for recording in self.recordings):
+            stack.recordings.append(replace(own, share=own.share.map(mx.contiguous)))
         return stack
 
     def _slice(self, state: State, index: int) -> State:
@@ -148,9 +156,6 @@ class RecurrentCache:
     def state(self, state: Sequence[Any]) -> None:
         self.move(Stack(state[0]), 0)
 
-    def arrays(self) -> list[mx.array]:
-        return _arrays(self.stack.cache)
-
     def trim(self, back: int) -> None:
         self.kept = self._without(back)
 
@@ -161,7 +166,7 @@ class RecurrentCache:
         """Let go of the pass, and with it of the other sequences' states."""
         if self.stack.recordings:
             self.move(self.earlier(0).stack, 0)
-            mx.async_eval(self.arrays())
+            mx.async_eval(self.stack.arrays())
 
     def ignores_padding(self) -> bool:
         """Whether padding leaves the states of its stack exactly as they were. Some layers let them decay."""
@@ -189,7 +194,7 @@ def restack(caches: Sequence[RecurrentCache], groups: Sequence[Group], pads: boo
         for reference in old.members:
             if (absent := reference()) and absent.stack is old:
                 absent.stack, absent.index = old.only(absent.index), 0
-                mx.async_eval(absent.arrays(), _arrays(absent.stack.before))
+                mx.async_eval(absent.stack.held())
 
 
 def _stacked(members: Sequence[RecurrentCache], pads: bool) -> State:
@@ -203,7 +208,7 @@ def _stacked(members: Sequence[RecurrentCache], pads: bool) -> State:
     if same and (kept == old.widths or (pads and max(old.widths) > 1)):
         return old.after(kept)
     states = [member.state[0] for member in members]
-    stacked: State = tree_map(lambda *all: None if all[0] is None else mx.concatenate(all), *states)
+    stacked: State = tree_map(lambda *xs: None if xs[0] is None else mx.concatenate(xs), *states)
     return stacked
 
 

@@ -7,12 +7,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 
+from mlx_fill.server.engine.stock.latent import is_latent
 from mlx_fill.server.engine.stock.states import Layer, arrays
 
 _HEAD_COUNTS = ("n_heads", "num_heads", "num_attention_heads", "n_head", "n_q_heads")
 _MANY_HEADS = 128  # For a model that does not say.
 _WIDE_TOKENS = 256
 _COPIES = 3  # The scores, their softmax, and either their masked form or MLA's positional scores.
+_EXPANSION_COPIES = 2  # MLA's expanded context, shared among the fewest tokens for which it is expanded.
 _MASK_BYTES = 1
 
 
@@ -28,7 +30,8 @@ def score_bytes(module: nn.Module, layers: Sequence[Layer]) -> int:
         for array in arrays(layer)
         if mx.issubdtype(array.dtype, mx.floating)
     ]
-    return _MASK_BYTES + _COPIES * heads * max(unfused, default=0)
+    copies = _COPIES + _EXPANSION_COPIES * any(map(is_latent, module.modules()))
+    return _MASK_BYTES + copies * heads * max(unfused, default=0)
 
 
 def _is_fused(layer: Layer) -> bool:

@@ -105,7 +105,7 @@ def forget_pass(layer: Layer) -> None:
 def arrays(layer: Layer) -> list[mx.array]:
     """What to evaluate, so that the layer holds on to no graph."""
     if isinstance(layer, RecurrentCache):
-        return layer.arrays()
+        return layer.stack.arrays()
     return [value for _, value in tree_flatten(layer.state) if isinstance(value, mx.array)]
 
 

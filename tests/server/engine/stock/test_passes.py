@@ -30,6 +30,7 @@ def test_sequences_that_join_leave_guess_and_fork_get_their_own_logits(architect
         if step % 4 == 3:
             members = rng.sample(list(texts), 3)
         widths = [rng.choice((1, 1, 2, 3, 12) if step % 5 == 4 else (1, 2, 3)) for _ in members]
+        widths = [1] * len(members) if step % 6 == 5 else widths
         fed = [[rng.randrange(WIDTH) for _ in range(width)] for width in widths]
         outputs = model.forward(
             [Segment(c, mx.array(ids), len(ids)) for c, ids in zip(members, fed, strict=True)]
