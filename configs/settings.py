@@ -34,7 +34,12 @@ class EngineSettings(BaseModel):
     )
     max_batch: int = Field(16, ge=1, description="sequences that run at once")
     max_queue: int = Field(256, ge=1, description="sequences that may wait")
-    prefill_chunk: int = Field(512, ge=1, description="the most prompt tokens in one pass")
+    prefill_chunk: int | None = Field(
+        None, ge=1, description="the most prompt tokens in one pass (default: from the device and memory)"
+    )
+    stall_seconds: float = Field(
+        30, gt=0, description="how long the engine may make no progress before the server exits"
+    )
     memory_gb: float | None = Field(None, gt=0, description="memory for caches (default: from the device)")
     wired_gb: float | None = Field(
         None, ge=0, description="memory to keep wired on Metal (default: weights and caches)"

@@ -3,64 +3,12 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Protocol
 
 from mlx_fill.configs.curves import Curve, cost_of
 from mlx_fill.fill.guess import Appetite, Guess
 
-# 33 is its own point because Metal's matrix kernels work in tiles of 32 rows.
-WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64)
 _HOPELESS = 0.02
 _MARGIN = 1.02  # A guess also gives up pipelining and costs time on the host.
-
-
-class Costs(Protocol):
-    def curve(self, context: int) -> Curve: ...
-
-    def observe(self, width: int, context: int, seconds: float) -> None: ...
-
-
-class FixedCosts:
-    def __init__(self, curve: Curve) -> None:
-        self._curve = curve
-
-    def curve(self, context: int) -> Curve:
-        return self._curve
-
-    def observe(self, width: int, context: int, seconds: float) -> None:
-        """A given curve does not follow this machine."""
-
-
-class MeasuredCosts:
-    """This model's curve on this machine, kept up by every step.
-
-    Attention makes width dearer in a long context, so each fourfold range of context has its own curve.
-    """
-
-    def __init__(self, seconds: Sequence[float]) -> None:
-        """`seconds` holds a first timing for each of `WIDTHS`."""
-        self._seconds = {0: list(seconds)}
-
-    def curve(self, context: int) -> Curve:
-        # A wider pass is never cheaper. This also lifts a width out of one unlucky timing.
-        rising = list(accumulate(reversed(self._for(context)), min))[::-1]
-        return list(zip(WIDTHS, rising, strict=True))
-
-    def observe(self, width: int, context: int, seconds: float) -> None:
-        if width > WIDTHS[-1]:
-            return
-        known = self._for(context)
-        ratio = min(max(seconds / cost_of(list(zip(WIDTHS, known, strict=True)), width), 0.5), 2.0)
-        above = next(at for at, point in enumerate(WIDTHS) if point >= width)
-        nearness = (width - WIDTHS[above - 1]) / (WIDTHS[above] - WIDTHS[above - 1]) if above else 1.0
-        known[above] *= ratio ** (0.25 * nearness)
-        known[above - 1] *= ratio ** (0.25 * (1 - nearness))
-
-    def _for(self, context: int) -> list[float]:
-        level = (context // 512).bit_length() // 2
-        if level not in self._seconds:
-            self._seconds[level] = list(self._seconds[max(known for known in self._seconds if known < level)])
-        return self._seconds[level]
 
 
 def appetite(curve: Curve, sequences: int) -> Appetite:
@@ -70,6 +18,21 @@ def appetite(curve: Curve, sequences: int) -> Appetite:
     ]
     cheapest = min(curve, key=lambda point: point[1] / point[0])[0]
     return Appetite(min(max(min(rates, default=1.0), 0.05), 0.9), cheapest - 1)
+
+
+def cheapest_width(known_tokens: int, curve: Curve) -> int:
+    """The width of the passes that feed these known tokens soonest."""
+
+    def cost(width: int) -> float:
+        passes, rest = divmod(known_tokens, width)
+        return passes * cost_of(curve, width) + (cost_of(curve, rest) if rest else 0)
+
+    return min([known_tokens, *(width for width, _ in curve if width < known_tokens)], key=cost)
+
+
+def promise(guess: Guess) -> float:
+    """The most tokens that a part of the guess is expected to give, less the price of making it."""
+    return max(accumulate((chance - guess.price for chance in accumulate(guess.chances, mul)), initial=0.0))
 
 
 def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> list[int]:

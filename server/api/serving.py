@@ -18,6 +18,7 @@ from mlx_fill.server.api.service.service import Service
 
 # Longer than clients keep an idle connection, so that they never reuse one that is closing.
 KEEP_ALIVE_SECONDS = 120
+_UNHEALTHY_SECONDS = 2  # For which /health answers 503 before the server exits, so that a monitor sees why.
 
 
 def bind(settings: HttpSettings) -> socket.socket:
@@ -76,7 +77,10 @@ class HttpServer(uvicorn.Server):
         self._on_ready()
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or not self._service.backend.healthy()
+        if not self._service.backend.healthy():
+            await asyncio.sleep(_UNHEALTHY_SECONDS)
+            return True
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler raises the signal again at the end, before the engine could close.

@@ -3,7 +3,9 @@
 import argparse
 import json
 import logging
+import os
 import signal
+import sys
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,8 @@ from mlx_fill.server.engine.model.blas import load_openblas
 
 if TYPE_CHECKING:
     from mlx_fill.server.engine.cluster.ranks import Leader
+
+_FAILED = "The engine has stopped; the log above says why."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +47,12 @@ def serve_here(settings: Settings, leader: "Leader | None" = None) -> None:
 
         with closing(start(settings, leader)) as backend:
             serve(backend, settings, sock, lambda url: _announce(backend.name, url, settings))
-            if not backend.healthy():
-                raise UserError("The engine has stopped; the log above says why.")
+            failed = not backend.healthy()
+    if backend.abandoned:  # A clean exit would wait for the engine's thread, or abort inside MLX.
+        print(f"mlx-fill: {_FAILED}", file=sys.stderr, flush=True)
+        os._exit(1)
+    if failed:
+        raise UserError(_FAILED)
 
 
 def _announce(name: str, url: str, settings: Settings) -> None:

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     builder = PromptBuilder(card.template, vocabulary, sys.maxsize)
     prompts, held_out = _recorded(args.prompts, runs, builder) if runs else _built_in(vocabulary, builder)
     module = load_module(folder, settings.trust_remote_code)
-    memory = min(claim_memory(EngineSettings()), _MEMORY_BYTES)
+    memory = min(claim_memory(EngineSettings()).budget_bytes, _MEMORY_BYTES)
     task = Task(settings.model, vocabulary.eos, prompts, held_out, out, 60 * args.minutes, memory)
     layout = "{percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
     interval = 0.5 if sys.stderr.isatty() else 30

@@ -1,13 +1,16 @@
 """The one thread that owns MLX. Jobs go in through a queue; updates come out through each job's callback."""
 
+import gc
 import logging
 import queue
+import sys
 import threading
-from collections.abc import Callable
-from collections.abc import Sequence as Many
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 import mlx.core as mx
 
@@ -15,42 +18,46 @@ from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.server.engine.assembly import Parts, Weights, assemble
 from mlx_fill.server.engine.model import loading
-from mlx_fill.server.engine.step.sequence import Sequence
-from mlx_fill.server.reply.reply import Job
+from mlx_fill.server.engine.step.request import Request
+from mlx_fill.server.engine.step.scheduler import Pass
+from mlx_fill.server.engine.watchdog import Watchdog
+from mlx_fill.server.reply.job import Job
 from mlx_fill.server.values.generation import Load, QueueFullError, Update
 
 logger = logging.getLogger(__name__)
 
-_IDLE_S = 0.2  # The quiet after which caches are written to disk.
+_IDLE_SECONDS = 0.2  # The quiet after which next turns are read.
+_DISK_POLL_SECONDS = 0.005
 _STOPPED = "The engine has stopped."
 
 
 @dataclass(frozen=True, slots=True)
 class _Submission:
-    jobs: Many[Job]
+    jobs: Sequence[Job]
     vocabulary: Vocabulary
-    cancelled: threading.Event
+    background: bool = False
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 class Engine:
     def __init__(self, load: Callable[[], Weights], settings: EngineSettings) -> None:
         """Calls `load` on the new thread, and returns once the engine can generate."""
         self._settings = settings
-        self._inbox: queue.SimpleQueue[_Submission | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Submission | None] = queue.SimpleQueue()  # None closes the engine.
         self._lock = threading.Lock()
         self._open = True
-        self._abandoned = False
+        self.abandoned = False  # Its thread may never end, so only `os._exit` can end the process.
         self._unread = 0  # Jobs in the inbox.
+        self._arrivals = count()
         self._load = Load()
         self._parts: Parts | None = None
-        ready: Future[Parts] = Future()
+        self._watchdog = Watchdog(settings.stall_seconds, self._on_stall)
+        ready: Future[tuple[int, int]] = Future()
         self._thread = threading.Thread(target=self._main, args=(load, ready), name="engine", daemon=True)
         self._thread.start()
         if ready.exception():
             self._thread.join()  # Python aborts if it exits while another thread is inside MLX.
-        parts = ready.result()
-        self.width = parts.model.width  # The number of logits.
-        self.capacity_tokens = parts.capacity_tokens
+        self.width, self.capacity_tokens = ready.result()  # The number of logits, and the longest sequence.
 
     def healthy(self) -> bool:
         return self._open
@@ -58,36 +65,45 @@ class Engine:
     def load(self) -> Load:
         return replace(self._load, waiting=self._load.waiting + self._unread)
 
-    def submit(self, jobs: Many[Job], vocabulary: Vocabulary) -> Callable[[], None]:
+    def submit(self, jobs: Sequence[Job], vocabulary: Vocabulary) -> Callable[[], None]:
         """Returns the function that cancels the jobs. Raises `QueueFullError`."""
-        cancelled = threading.Event()
+        submission = _Submission(jobs, vocabulary)
         with self._lock:
             load = self.load()
             if load.running + load.waiting + len(jobs) > self._settings.max_batch + self._settings.max_queue:
                 raise QueueFullError(f"The queue is full (max_queue is {self._settings.max_queue}).")
             if self._open:
                 self._unread += len(jobs)
-                self._inbox.put(_Submission(jobs, vocabulary, cancelled))
+                self._inbox.put(submission)
             else:
                 _refuse(jobs, _STOPPED)
-        return cancelled.set
+        return submission.cancelled.set
 
     def close(self) -> None:
+        """Returns once the model's memory is given back, or its thread is given up."""
         self._inbox.put(None)
-        while self._thread.is_alive() and not self._abandoned:
+        self._watchdog.hurry()
+        while self._thread.is_alive() and not self.abandoned:
             self._thread.join(0.1)
 
     def abandon(self, message: str) -> None:
-        """Give up from another thread, when the engine's own may be stuck in a pass for good."""
-        self._abandoned = True
+        """Give up from another thread, when the engine's own may be stuck for good."""
         self._refuse_all(message)
+        self.abandoned = True
 
-    def _main(self, load: Callable[[], Weights], ready: Future[Parts]) -> None:
+    def _on_stall(self) -> None:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        logger.error(
+            "The engine has stopped making progress, here:\n%s", "".join(traceback.format_stack(frame))
+        )
+        self.abandon("The engine has stopped making progress.")
+
+    def _main(self, load: Callable[[], Weights], ready: Future[tuple[int, int]]) -> None:
         try:
-            self._parts = parts = assemble(load(), self._settings)
-            self._load = parts.admission.load()
-            ready.set_result(parts)
-            self._serve(parts)
+            self._parts = assemble(load(), self._settings, self._watchdog.expect)
+            self._load = self._parts.admission.load()
+            ready.set_result((self._parts.model.width, self._parts.capacity_tokens))
+            self._serve(self._parts)
         except BaseException as error:
             if not ready.done():
                 ready.set_exception(error)
@@ -97,52 +113,104 @@ class Engine:
             self._shut_down()
 
     def _serve(self, parts: Parts) -> None:
-        scheduler, disk, unsaved = parts.scheduler, parts.disk, False
-        while True:
-            while not (scheduler.busy and self._inbox.empty()):
-                try:
-                    if (submission := self._inbox.get(timeout=_IDLE_S if unsaved else None)) is None:
-                        return
-                    self._accept(submission, parts)
-                except queue.Empty:
-                    unsaved = disk is not None and disk.write_next(parts.admission.prefixes.entries)
+        in_flight = Pass()
+        while self._read_inbox(parts):
             try:
-                scheduler.step()
+                in_flight = self._step(parts, in_flight)
             except Exception as error:
                 logger.exception("A pass failed.")
-                scheduler.fail_step(f"The model failed: {error}")
+                in_flight = Pass()
+                # With nothing running, it came from starting the next request.
+                for request in [s.request for s in parts.admission.running] or parts.admission.requests[:1]:
+                    request.fail(f"The model failed: {error}")
+                parts.admission.retire()
                 loading.time_passes(parts.model, ())  # If even this raises, the engine is past saving.
-            self._load, unsaved = parts.admission.load(), disk is not None
+            self._load = parts.admission.load()
+
+    def _step(self, parts: Parts, in_flight: Pass) -> Pass:
+        self._retire(parts)
+        parts.admission.admit()
+        in_flight = parts.scheduler.step(in_flight)
+        self._retire(parts)
+        parts.admission.audit()
+        return in_flight if parts.admission.running else Pass()
+
+    def _retire(self, parts: Parts) -> None:
+        for request, entry in parts.admission.retire():
+            parts.next_turns.note(request, entry)
+
+    def _read_inbox(self, parts: Parts) -> bool:
+        """Accept all that has arrived, and wait until there is work. False once the engine is to close."""
+        admission = parts.admission
+        while self._open:
+            busy = bool(admission.requests)
+            self._watchdog.rest()
+            try:
+                submission = self._inbox.get(timeout=self._patience(parts))
+            except queue.Empty:
+                self._watchdog.expect()
+                if busy:
+                    return True
+                self._use_idle_time(parts)
+                continue
+            self._watchdog.expect()
+            if submission is None:
+                break
+            self._accept(submission, parts)
+        return False
+
+    def _patience(self, parts: Parts) -> float | None:
+        """How long to wait for the inbox before there is something else to do."""
+        if parts.admission.requests:
+            return _DISK_POLL_SECONDS if parts.admission.waits_for_disk else 0
+        return _IDLE_SECONDS if parts.next_turns or parts.disk else None
+
+    def _use_idle_time(self, parts: Parts) -> None:
+        parts.admission.balance()  # Entries may have been written since.
+        self._load = parts.admission.load()
+        if upcoming := parts.next_turns.poll():
+            job, vocabulary = upcoming
+            self._accept(_Submission([job], vocabulary, background=True), parts)
 
     def _accept(self, submission: _Submission, parts: Parts) -> None:
+        for request in parts.admission.requests:
+            if request.background:
+                request.cancelled.set()
         for job in submission.jobs:
-            try:
-                parts.scheduler.add(Sequence(job, submission.cancelled, parts.model, submission.vocabulary))
-            except Exception as error:
-                logger.exception("A reply could not start.")
-                _refuse([job], f"Generation failed: {error}")
+            request = Request(
+                job, submission.vocabulary, submission.cancelled, next(self._arrivals), submission.background
+            )
+            with request.contained():
+                request.reply.begin()
+                request.reply.send()
+                parts.admission.waiting.append(request)
         with self._lock:
-            self._unread -= len(submission.jobs)
+            self._unread -= 0 if submission.background else len(submission.jobs)
             self._load = parts.admission.load()
 
     def _refuse_all(self, message: str) -> None:
         with self._lock:
-            if parts := self._parts:
-                for sequence in [*parts.admission.running, *parts.admission.waiting]:
-                    sequence.fail(message)
+            self._open = False
+            for request in self._parts.admission.requests if self._parts else ():
+                request.fail(message)
             with suppress(queue.Empty):
                 while True:
                     _refuse(submission.jobs if (submission := self._inbox.get_nowait()) else (), message)
-            self._open = False
 
     def _shut_down(self) -> None:
         self._refuse_all(_STOPPED)
-        if (parts := self._parts) and parts.disk:
-            parts.disk.close(parts.admission.prefixes.entries)
+        if self._parts:
+            self._parts.next_turns.close()
+            if self._parts.disk:
+                self._parts.disk.close(self._parts.prefixes.entries)
+        self._parts = None
+        self._watchdog.stop()
         mx.synchronize()
+        gc.collect()
+        mx.clear_cache()
         mx.clear_streams()
 
 
-def _refuse(jobs: Many[Job], message: str) -> None:
+def _refuse(jobs: Sequence[Job], message: str) -> None:
     for job in jobs:
         job.deliver(Update(job.choice, error=message))

@@ -5,20 +5,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mlx_fill.fill.filler import Fill, Level
+from mlx_fill.fill.filler import Fill, Filler, Level
 from mlx_fill.fill.guess import Context
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
+from mlx_fill.parsers.events import Event
+from mlx_fill.parsers.message import collect
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.models.card import ModelCard
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.context import context_of
 from mlx_fill.server.prompt.infill import Infill
+from mlx_fill.server.prompt.next_turn import next_opening
 from mlx_fill.server.prompt.raw import RawPrompts
-from mlx_fill.server.reply.reply import Job
+from mlx_fill.server.reply.job import Job
 from mlx_fill.server.reply.terms import Constraints
 from mlx_fill.server.values.conversation import Conversation, RequestError
-from mlx_fill.server.values.generation import Load, Sampling, Started, Update
+from mlx_fill.server.values.generation import Limits, Load, Mark, Sampling, Started, Update
+from mlx_fill.server.values.input import Input
 
 
 class ModelBackend:
@@ -42,6 +46,11 @@ class ModelBackend:
 
     def healthy(self) -> bool:
         return self._engine.healthy()
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether the engine's thread is stuck, so that only `os._exit` can end the process."""
+        return self._engine.abandoned
 
     def load(self) -> Load:
         return self._engine.load()
@@ -74,6 +83,8 @@ class ModelBackend:
             for index, prompt in enumerate(prompts)
             for job in self._jobs(conversation, index, prompt, vocabulary, deliver)
         ]
+        if not conversation.raw_prompts:
+            jobs = [self._followed(job, conversation) for job in jobs]
         prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         return Started(self._engine.submit(jobs, vocabulary), prompt_tokens, self._sampling(conversation, 0))
 
@@ -120,10 +131,10 @@ class ModelBackend:
             )
             for _ in range(conversation.choices)
         ]
+        given = Input.of_text(prompt.ids, prompt.marks)
         return [
             Job(
-                prompt=prompt.ids,
-                marks=prompt.marks,
+                input=given,
                 choice=index * conversation.choices + choice,
                 sampling=self._sampling(conversation, choice),
                 limits=limits,
@@ -132,10 +143,42 @@ class ModelBackend:
                 constraint=constrain(parser.position),
                 asserts=self._fill.level != "off",
                 single_call=not conversation.tool_choice.parallel,
-                deliver=self._remembering(prompt, deliver) if chat else deliver,
+                deliver=deliver,
             )
             for choice, parser in enumerate(parsers)
         ]
+
+    def _followed(self, job: Job, conversation: Conversation) -> Job:
+        """The same job, with its reply kept for the conversation's next turn."""
+        ids: list[int] = job.input.ids[max(job.input.marks) :].tolist()
+        events: list[Event] = []
+
+        def deliver(update: Update) -> None:
+            ids.extend(token.id for token in update.tokens)
+            events.extend(update.events)
+            if update.finish:  # So that the reply matches its cache when it comes back as text.
+                self._builder.encoder.remember(ids)
+            job.deliver(update)
+
+        def next_turn() -> Job | None:
+            opening = next_opening(self._builder, conversation, collect(events))
+            if not opening:
+                return None
+            return Job(
+                input=Input.of_text(opening, {len(opening): Mark.TURN}),
+                choice=0,
+                sampling=Sampling(),
+                limits=Limits(max_tokens=0),
+                parser=Parser(None),
+                filler=Filler(None, None),
+                constraint=None,
+                asserts=False,
+                single_call=False,
+                deliver=lambda _: None,
+                next_turn=next_turn,
+            )
+
+        return replace(job, deliver=deliver, next_turn=next_turn if conversation.choices == 1 else None)
 
     def _context(self, conversation: Conversation, index: int) -> Context:
         if self._fill.level != "all":
@@ -156,18 +199,6 @@ class ModelBackend:
         sampled = replace(asked, seed=seed)
         # Several choices would all be the same if they were greedy.
         return replace(sampled, **self._card.sampling(sampled if conversation.choices > 1 else asked))
-
-    def _remembering(self, prompt: Prompt, deliver: Callable[[Update], None]) -> Callable[[Update], None]:
-        """Keeps the ids that the model wrote, so that the reply matches its cache when it comes back."""
-        ids = prompt.ids[max(prompt.marks) :]
-
-        def pass_on(update: Update) -> None:
-            ids.extend(token.id for token in update.tokens)
-            if update.finish:
-                self._builder.encoder.remember(ids)
-            deliver(update)
-
-        return pass_on
 
     def _check_ids(self, ids: Sequence[int], param: str) -> None:
         for token in ids:

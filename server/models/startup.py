@@ -4,16 +4,14 @@ import gc
 import logging
 import sys
 
-from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
-from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.cluster.ranks import Leader
 from mlx_fill.server.engine.model import loading
-from mlx_fill.server.engine.model.model import Model
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.models.card import ModelCard
 from mlx_fill.server.models.hub import locate
 from mlx_fill.server.models.served import ModelBackend
+from mlx_fill.server.models.weights import fetch_weights
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +24,6 @@ def default_model() -> str:
 
 
 def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
-    if settings.draft_model and settings.fill != "all":
-        raise UserError(f"--draft-model makes guesses, which --fill {settings.fill} switches off.")
     name, code = settings.model or default_model(), settings.trust_remote_code
     # The small files come first, so that a template's faults show before gigabytes are fetched.
     card = ModelCard.read(name, locate(name, weights=False, code=code), settings, needs_template=False)
@@ -41,21 +37,15 @@ def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
         logger.info("No named format reads this template's tool calls, so their markers are derived from it.")
     if not card.detection.reads_calls:
         logger.warning("Requests with tools will be refused: %s. See --format.", card.detection.reason)
-    folder = locate(name, weights=True, code=code)
-    draft_folder = locate(settings.draft_model, weights=True, code=code) if settings.draft_model else None
-
-    def load() -> Weights:
-        module = loading.load_module(folder, code, sharded=leader is not None)
-        draft = loading.load_module(draft_folder, code) if draft_folder else None
-        key = loading.fingerprint(folder, module, settings.kv_bits)
-        return Weights(module, key, draft, leader.model if leader else Model)
-
+    load = fetch_weights(name, settings, leader)
     logger.info("Loading %s (tool calls: %s)", name, card.detection.format.name)
+    # A full collection would walk the tokenizer and the libraries, and stall every stream. What is frozen is
+    # never collected, so the model comes after this.
+    gc.freeze()
     engine = Engine(load, settings)
     if leader:
         leader.watch(engine.abandon)
     backend = ModelBackend(card, engine, settings.fill)
     # A step takes the GIL back many times, and each time waits this long for a thread that is rendering.
     sys.setswitchinterval(0.0005)
-    gc.freeze()  # A full collection would walk the tokenizer and the libraries, and stall every stream.
     return backend

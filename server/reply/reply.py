@@ -2,40 +2,24 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Literal
 
-from mlx_fill.fill.filler import Filler
 from mlx_fill.fill.guess import Appetite, Guess
 from mlx_fill.fill.vocabulary import Vocabulary
-from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import CallEnd, Event, Section
-from mlx_fill.server.reply.constraint import Constraint, Piece
-from mlx_fill.server.values.generation import Finish, Limits, Mark, Sampling, Tally, Token, Update
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    prompt: Sequence[int]
-    marks: Mapping[int, Mark]
-    choice: int
-    sampling: Sampling  # With the defaults filled in.
-    limits: Limits  # `max_tokens` is set, and fits the context.
-    parser: Parser
-    filler: Filler
-    constraint: Constraint | None
-    asserts: bool  # Whether the constraint's forced tokens skip their passes.
-    single_call: bool  # Whether the reply ends with its first call.
-    deliver: Callable[[Update], None]
+from mlx_fill.server.reply.constraint import Piece
+from mlx_fill.server.reply.job import Job
+from mlx_fill.server.values.generation import Finish, Origin, Tally, Token, Update
 
 
 class Reply:
     def __init__(self, job: Job, vocabulary: Vocabulary) -> None:
         self.job = job
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self.written: list[int] = []
-        self.tally = Tally(prompt_tokens=len(job.prompt))
+        self.tally = Tally(prompt_tokens=len(job.input.ids))
         self.position = job.parser.position
         self.finish: Finish | None = None
         self.due: deque[int] = deque()  # Asserted tokens that are not yet written.
@@ -56,9 +40,6 @@ class Reply:
     def propose(self, appetite: Appetite) -> Guess:
         return self.job.filler.propose(self.position, appetite, self._expected).cut(max(self.room - 1, 0))
 
-    def allows(self, token: int) -> bool:
-        return self.job.constraint is None or self.job.constraint.allows(token)
-
     def write(self, token: Token) -> None:
         self.written.append(token.id)
         self.tally.completion_tokens += 1
@@ -66,12 +47,12 @@ class Reply:
         if token.origin == "asserted":
             self.due.popleft()
             self.tally.asserted += 1
-        if token.id in self._vocabulary.eos:
+        if token.id in self.vocabulary.eos:
             self._end("stop")
             return
         self._tokens.append(token)
         job = self.job
-        as_written = [(token.piece, token.id in self._vocabulary.control_ids)]
+        as_written = [(token.piece, token.id in self.vocabulary.control_ids)]
         events = self._parse(job.constraint.consume(token.id) if job.constraint else as_written)
         self.position = job.parser.position
         job.filler.advance(token.id, events, self.position)
@@ -87,7 +68,16 @@ class Reply:
     def write_due(self) -> None:
         """Asserted tokens need no logits, unless their log probabilities are wanted."""
         while self.due and self.room and self.job.sampling.top_logprobs is None:
-            self.write(Token(self.due[0], self._vocabulary.pieces[self.due[0]], "asserted"))
+            self.write(Token(self.due[0], self.vocabulary.pieces[self.due[0]], "asserted"))
+
+    def count_guess(self, guess: Guess, origins: Sequence[Origin]) -> None:
+        """`origins` are those of the tokens that were written in the guess's place."""
+        guessed, accepted = self.tally.guessed, self.tally.accepted
+        for source, origin in zip_longest(guess.sources, origins[: len(guess.sources)]):
+            if origin != "asserted":
+                guessed[source] = guessed.get(source, 0) + 1
+            if origin == "guessed":
+                accepted[source] = accepted.get(source, 0) + 1
 
     def end_unwritten(self) -> None:
         """For a request that only wants its prompt cached."""
@@ -108,7 +98,11 @@ class Reply:
             if constraint and job.asserts and not self.due:
                 self.due.extend(list(constraint.forced())[:1])
                 self._expected = constraint.expected() or row.ids
-        if self.due and (job.sampling.logit_bias.get(self.due[0], 0) < 0 or not self.allows(self.due[0])):
+        if not self.due:
+            return
+        if job.sampling.logit_bias.get(self.due[0], 0) < 0 or (
+            constraint and not constraint.allows(self.due[0])
+        ):
             self.due.clear()
             self._expected = ()
 

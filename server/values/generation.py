@@ -7,6 +7,8 @@ from typing import Literal
 
 from mlx_fill.parsers.events import Event
 
+Origin = Literal["asserted", "guessed", "decoded"]
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -52,7 +54,7 @@ class Logprob:
 class Token:
     id: int
     piece: bytes
-    origin: Literal["asserted", "guessed", "decoded"]
+    origin: Origin
     logprob: float | None = None
     top: tuple[Logprob, ...] = ()
 

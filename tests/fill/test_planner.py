@@ -1,8 +1,8 @@
 import pytest
 
-from mlx_fill.configs.curves import MAC_CURVES, cost_of
+from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.fill.guess import Guess
-from mlx_fill.fill.planner import WIDTHS, MeasuredCosts, choose_widths
+from mlx_fill.fill.planner import cheapest_width, choose_widths
 
 M2, M4 = MAC_CURVES["m2-pro"], MAC_CURVES["m4-pro"]
 
@@ -34,10 +34,6 @@ def test_a_guess_that_costs_as_much_to_make_as_to_decode_is_never_made():
     assert choose_widths([guess(0.9, 8, price=1.0)], 1, M4) == [0]
 
 
-def test_the_measured_curve_follows_the_steps_and_keeps_long_contexts_apart():
-    costs = MeasuredCosts([0.01] * len(WIDTHS))
-    for _ in range(60):
-        for width in WIDTHS:
-            costs.observe(width, 100_000, 0.02 * width)
-    assert cost_of(costs.curve(100_000), 16) == pytest.approx(0.32, rel=0.02)
-    assert cost_of(costs.curve(100), 16) == 0.01
+def test_known_tokens_go_in_narrow_passes_where_width_is_dear():
+    assert [cheapest_width(known, M4) for known in (1, 20, 33)] == [1, 20, 32]
+    assert cheapest_width(5, ((1, 1.0), (2, 20.0), (64, 21.0))) == 1

@@ -10,6 +10,7 @@ from mlx_fill.parsers.message import collect
 from mlx_fill.server.api.background import serving
 from mlx_fill.server.api.serving import HttpServer
 from mlx_fill.server.engine.assembly import Weights
+from mlx_fill.server.engine.cache.folder import Fingerprint
 from mlx_fill.server.engine.model.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.models.served import ModelBackend
@@ -23,7 +24,9 @@ DEFAULTS = {"port": 0, "cost_curve": "m4-pro", "drain_seconds": 0}
 @contextmanager
 def backend_for(make_module, card, make_draft=None, **settings):
     settings = Settings(**DEFAULTS | settings)
-    engine = Engine(lambda: Weights(make_module(), "test", make_draft and make_draft()), settings)
+    engine = Engine(
+        lambda: Weights(make_module(), Fingerprint("test", ("test",)), make_draft and make_draft()), settings
+    )
     try:
         yield ModelBackend(card, engine, settings.fill)
     finally:

@@ -1,7 +1,6 @@
 """One sequence's cache, across all layers: undo, checkpoints and forks."""
 
 import copy
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self
@@ -34,8 +33,8 @@ class DraftState(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def up_to(self, position: int) -> Self:
-        """An independent copy that holds nothing after `position`."""
+    def up_to(self, position: int) -> "DraftState | None":
+        """An independent copy that holds nothing after `position`, if there can be one."""
 
 
 class Cache:
@@ -111,6 +110,12 @@ class Cache:
         latest_first = self.checkpoints[::-1]
         return next((point for marks in choices for point in latest_first if point.mark in marks), None)
 
+    def spare_checkpoints(self) -> list[Checkpoint]:
+        """All but the needed one. Those that other conversations start from come last."""
+        needed = self.needed_checkpoint()
+        spare = [point for point in self.checkpoints if not needed or point.position != needed.position]
+        return sorted(spare, key=lambda point: point.mark in _INHERITED)
+
     def drop_checkpoint(self, position: int) -> None:
         self.checkpoints = [point for point in self.checkpoints if point.position != position]
 
@@ -135,8 +140,3 @@ class Cache:
         for number, at in enumerate(self._stateful):
             twin.layers[at] = states.earlier(start.layers[number] if start else self.layers[at], 0)
         return twin
-
-
-def checkpoint_bytes(caches: Iterable[Cache]) -> int:
-    """Each counts once, however many forks share it."""
-    return sum(point.nbytes for point in {point for cache in caches for point in cache.checkpoints})

@@ -1,21 +1,22 @@
 """Finished sequences' caches, kept so that a later prompt prefills only what is new."""
 
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_fill.server.engine.cache.cache import Cache, checkpoint_bytes
-
-_MOST_ENTRIES = 256  # Every lookup compares against all of them.
+from mlx_fill.server.engine.cache.cache import Cache
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(eq=False)
 class Entry:
-    tokens: np.ndarray
+    keys: np.ndarray
     cache: Cache
     history: int  # The tokens before the last reply. A prompt that has them all supersedes this entry.
+    nbytes: int  # Without checkpoints. Measuring walks every layer, so it is done once.
+    used: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,54 +32,46 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     return at if size and first[at] != second[at] else size
 
 
-def best_match(entries: Iterable[Entry], tokens: np.ndarray) -> Match:
+def best_match(entries: Iterable[Entry], keys: np.ndarray) -> Match:
     best = Match()
     for entry in entries:
-        shared = shared_length(entry.tokens, tokens[:-1])  # The last token must be fed, for its logits.
+        shared = shared_length(entry.keys, keys[:-1])  # The last token must be fed, for its logits.
         reach = entry.cache.reach(shared)
-        further = reach > best.reach or (reach == best.reach > 0 and shared >= entry.history)
-        best = Match(*((entry, reach) if further else (best.entry, best.reach)), max(shared, best.shared))
+        if reach > best.reach or (reach == best.reach > 0 and shared >= entry.history):
+            best = Match(entry, reach, max(shared, best.shared))
+        else:
+            best = Match(best.entry, best.reach, max(shared, best.shared))
     return best
 
 
 class PrefixCache:
     def __init__(self) -> None:
-        # Each entry's size without checkpoints, least recently used first. Measuring walks every layer.
-        self._sizes: dict[Entry, int] = {}
-        self.nbytes = 0
+        self._entries: dict[Entry, None] = {}
 
     @property
     def entries(self) -> list[Entry]:
-        return list(self._sizes)
+        """Least recently used first."""
+        return list(self._entries)
 
     def take(self, match: Match) -> Cache | None:
         """A cache of the caller's own, at the match's reach."""
         entry = match.entry
         if entry is None:
             return None
-        if entry in self._sizes:
-            size = self._sizes.pop(entry)
+        if entry in self._entries:
+            self.remove(entry)
             if match.reach < entry.history:
-                self._sizes[entry] = size
-            self._recount()
+                self._entries[entry], entry.used = None, time.monotonic()
         return entry.cache.fork(match.reach)
 
     def add(self, entry: Entry) -> None:
-        entry.cache.forget_pass()
         mx.async_eval(entry.cache.arrays())
-        kept = [(old, size) for old, size in self._sizes.items() if not _covers(entry, old)]
-        self._sizes = dict([*kept, (entry, entry.cache.nbytes)][-_MOST_ENTRIES:])
-        self._recount()
+        self._entries = dict.fromkeys([*(old for old in self._entries if not _covers(entry, old)), entry])
 
-    def shrink(self, budget_bytes: int) -> None:
-        while self._sizes and self.nbytes > budget_bytes:
-            del self._sizes[next(iter(self._sizes))]
-            self._recount()
-
-    def _recount(self) -> None:
-        self.nbytes = sum(self._sizes.values()) + checkpoint_bytes(entry.cache for entry in self._sizes)
+    def remove(self, entry: Entry) -> None:
+        del self._entries[entry]
 
 
 def _covers(new: Entry, old: Entry) -> bool:
-    size = len(old.tokens)
-    return size <= len(new.tokens) and new.cache.reach(size) == size == shared_length(new.tokens, old.tokens)
+    size = len(old.keys)
+    return size <= len(new.keys) and new.cache.reach(size) == size == shared_length(new.keys, old.keys)

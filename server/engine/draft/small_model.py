@@ -1,93 +1,121 @@
-"""A small model as a source of guesses, for text that copies nothing."""
+"""A small model with the same vocabulary as a drafter, for text that copies nothing."""
 
 import time
-from itertools import accumulate
-from operator import mul
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import cast
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_fill.fill.guess import Guess
 from mlx_fill.fill.odds import Odds
-from mlx_fill.server.engine.cache.prefixes import Entry, PrefixCache, best_match, shared_length
-from mlx_fill.server.engine.model.model import Model, Segment
+from mlx_fill.server.engine.cache.cache import Cache
+from mlx_fill.server.engine.model.model import UNDO_TOKENS, Model, Output, Segment
 from mlx_fill.server.engine.step.sequence import Sequence
 
+_SOURCE = "draft"
 _MOST_TOKENS = 8
 _CHUNK = 512
 _PRIOR = 0.7
-_RETRY_OFFERS = 2_000  # A dropped draft model gets no new evidence, so its odds are forgotten this often.
+_RETRY_PASSES = 2_000  # A drafter that is never chosen gets no new evidence, so its odds are forgotten.
 
 
-class Draft:
-    """Its tokens cost time to make, so it first offers odds and a price, and writes only what is ordered."""
+@dataclass(slots=True)
+class _State:
+    cache: Cache  # The small model's own.
+    drafted_at: int = 0
+    drafted: list[int] = field(default_factory=list)  # Until they are scored.
 
-    def __init__(self, model: Model, budget_bytes: int, target_step_s: float, step_s: float) -> None:
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes
+
+    def up_to(self, position: int) -> "_State | None":
+        reach = self.cache.reach(position)
+        return _State(self.cache.fork(reach)) if reach else None
+
+
+class SmallModel:
+    def __init__(self, model: Model, target_step_seconds: float, step_seconds: float) -> None:
+        self.footprint = model.footprint
         self._model = model
-        self._budget_bytes = budget_bytes
-        self._target_step_s = target_step_s
-        self._step_s = step_s
+        self._target_step_seconds = target_step_seconds
+        self._step_seconds = step_seconds
         self._odds = Odds()
-        self._offers = 0
-        self._prefixes = PrefixCache()
-        # Where each sequence's last draft began, and its tokens.
-        self._drafted: WeakKeyDictionary[Sequence, tuple[int, list[int]]] = WeakKeyDictionary()
+        self._passes = 0
 
-    def better(self, other: Guess, sequence: Sequence) -> Guess:
-        """The other source's guess or this model's offer, whichever promises more."""
-        self._score(sequence)
-        self._offers += 1
-        if self._offers % _RETRY_OFFERS == 0:
+    def offer(self, sequence: Sequence) -> Guess:
+        count = max(0, min(_MOST_TOKENS, sequence.reply.room - 1))
+        return Guess((), [self._odds.chance(_SOURCE, _PRIOR)] * count, [_SOURCE] * count, price=self._price())
+
+    def write(self, orders: Mapping[Sequence, Guess]) -> dict[Sequence, Guess]:
+        states = {sequence: self._state(sequence) for sequence in orders}
+        ready = {
+            sequence: state for sequence, state in states.items() if self._catch_up(sequence, state.cache)
+        }
+        if not ready:
+            return {}
+        started = time.perf_counter()
+        only_drafts = all(
+            s.request.length - state.cache.length <= _MOST_TOKENS + 2 for s, state in ready.items()
+        )
+        drafts = self._draft({sequence: len(orders[sequence].chances) for sequence in ready}, ready)
+        if only_drafts:
+            seconds = (time.perf_counter() - started) / sum(map(len, drafts.values()))
+            self._step_seconds += 0.2 * (seconds - self._step_seconds)
+        for sequence, state in ready.items():
+            # Short of the last known token, which the model itself may never be given.
+            state.cache.rewind(sequence.request.length - 1)
+            state.cache.forget_pass()
+            state.drafted_at, state.drafted = sequence.request.length, drafts[sequence]
+        return {s: Guess(tokens, orders[s].chances, orders[s].sources) for s, tokens in drafts.items()}
+
+    def observe(self, sequence: Sequence, start: int, output: Output) -> None:
+        self._passes += 1
+        if self._passes % _RETRY_PASSES == 0:
             self._odds = Odds()
-        count = min(_MOST_TOKENS, sequence.reply.room - 1)
-        chance, price = self._odds.chance("draft", _PRIOR), self._price()
-        promise = max((sum(accumulate([chance] * n, mul)) - n * price for n in range(count + 1)), default=0)
-        if promise <= sum(accumulate(other.chances, mul)):
-            return other
-        return Guess((), [chance] * count, ["draft"] * count, price=price)
+        if isinstance(state := sequence.cache.draft, _State) and state.drafted:
+            written = sequence.request.ids(state.drafted_at).tolist()[: len(state.drafted)]
+            right = len(commonprefix([written, state.drafted]))
+            for number in range(min(right + 1, len(written))):
+                self._odds.record(_SOURCE, number < right)
+            state.drafted = []
 
-    def write(self, sequence: Sequence, order: Guess) -> Guess:
-        if sequence.draft_cache is None:
-            match = best_match(self._prefixes.entries, sequence.tokens())
-            sequence.draft_cache = self._prefixes.take(match) or self._model.new_cache()
-        cache = sequence.draft_cache
-        while sequence.length - cache.length > _CHUNK:
-            self._model.forward(
-                [Segment(cache, mx.array(sequence.tokens(cache.length, cache.length + _CHUNK)), 0)]
-            )
+    def _state(self, sequence: Sequence) -> _State:
+        if not isinstance(state := sequence.cache.draft, _State):
+            state = sequence.cache.draft = _State(self._model.new_cache())
+        return state
+
+    def _catch_up(self, sequence: Sequence, cache: Cache) -> bool:
+        """Reads one chunk of a long prompt a step, so that no stream stands still. True near its end."""
+        unread = sequence.request.length - cache.length
+        if unread > UNDO_TOKENS:
+            ids = sequence.request.ids(cache.length, cache.length + min(_CHUNK, unread - 1))
+            self._model.forward([Segment(cache, mx.array(ids), 0, sequence.request.length)])
             mx.eval(cache.arrays())
-        started, caught_up = time.perf_counter(), sequence.length - cache.length <= _MOST_TOKENS + 1
-        token, drafted = mx.array(sequence.tokens(cache.length)), []
-        for number in range(len(order.chances)):
-            if number == 1 and cache.stateful:  # Such a cache cannot go back over several passes.
-                cache = cache.fork(cache.length)
-            logits = self._model.forward([Segment(cache, token, 1)])[0].logits
-            # Drawn with the target's own noise, a draft agrees with it far more often than a greedy one.
-            token = sequence.sampler.sample(
-                logits[:, : sequence.sampler.width].astype(mx.float32), len(sequence.reply.written) + number
-            )
-            mx.async_eval(token)
-            drafted.append(token)
-        tokens: list[int] = mx.concatenate(drafted).tolist()  # type: ignore[assignment]
-        sequence.draft_cache.rewind(sequence.length)
-        if caught_up:
-            self._step_s += 0.2 * ((time.perf_counter() - started) / len(tokens) - self._step_s)
-        self._drafted[sequence] = (sequence.length, tokens)
-        return Guess(tokens, order.chances, order.sources)
+        return sequence.request.length - cache.length <= UNDO_TOKENS
 
-    def retire(self, sequence: Sequence) -> None:
-        self._score(sequence)
-        if (cache := sequence.draft_cache) and not sequence.failed:
-            self._prefixes.add(Entry(sequence.tokens(0, cache.length), cache, cache.length))
-            self._prefixes.shrink(self._budget_bytes)
+    def _draft(
+        self, depths: Mapping[Sequence, int], states: Mapping[Sequence, _State]
+    ) -> dict[Sequence, list[int]]:
+        caches = {sequence: state.cache for sequence, state in states.items()}
+        inputs = {
+            sequence: mx.array(sequence.request.ids(cache.length)) for sequence, cache in caches.items()
+        }
+        drafts: dict[Sequence, list[mx.array]] = {sequence: [] for sequence in depths}
+        for depth in range(max(depths.values())):
+            batch = [sequence for sequence in depths if depths[sequence] > depth]
+            if depth == 1:  # A cache that cannot be trimmed goes back only within one pass.
+                caches |= {s: caches[s].fork(caches[s].length) for s in batch if caches[s].stateful}
+            outputs = self._model.forward([Segment(caches[s], inputs[s], 1) for s in batch])
+            for sequence, output in zip(batch, outputs, strict=True):
+                # Drawn with the model's own noise, a draft agrees with it far more often than a greedy one.
+                scores = output.logits[:, : sequence.sampler.width].astype(mx.float32)
+                inputs[sequence] = sequence.sampler.sample(scores, len(sequence.reply.written) + depth)
+                drafts[sequence].append(inputs[sequence])
+            mx.async_eval([inputs[sequence] for sequence in batch])
+        return {s: cast(list[int], mx.concatenate(tokens).tolist()) for s, tokens in drafts.items()}
 
     def _price(self) -> float:
-        return self._step_s / self._target_step_s
-
-    def _score(self, sequence: Sequence) -> None:
-        start, tokens = self._drafted.pop(sequence, (sequence.length, []))
-        written = sequence.tokens(start)[: len(tokens)]
-        right = shared_length(written, np.array(tokens))
-        for number in range(min(right + 1, len(written))):
-            self._odds.record("draft", number < right)
+        return self._step_seconds / self._target_step_seconds

@@ -2,6 +2,8 @@
 
 import hashlib
 import time
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,22 @@ from mlx.utils import tree_flatten
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
+from mlx_fill.server.engine.cache.folder import Fingerprint
 from mlx_fill.server.engine.model.model import Model, Segment
 from mlx_fill.server.engine.stock.library import load_config, load_model, sharded_load
 
+Module = nn.Module  # For callers that only pass one on.
+
 GB = 10**9
 _CACHE_SHARE = 0.6  # Of the memory that the weights leave; a pass's activations need the rest.
-_FREED_BUFFER_BYTES = GB // 2
+_DECISIVE_FILES = ("[!.]*.safetensors", "[!.]*.py", "config.json", "tokenizer*", "vocab*", "merges*")
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    budget_bytes: int  # For everything that the ledger counts.
+    scratch_bytes: int  # For attention's scores in one pass.
 
 
 def on_cpu() -> bool:
@@ -75,17 +86,15 @@ def _load_shard(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, dict[
     return module, config
 
 
-def claim_memory(settings: EngineSettings) -> int:
-    """Set MLX's limits, once the weights are loaded, and return the budget for caches in bytes."""
-    mx.set_cache_limit(_FREED_BUFFER_BYTES)
+def claim_memory(settings: EngineSettings) -> Memory:
+    """Divide what the loaded weights have left, and wire that much."""
     weights = mx.get_active_memory()
-    budget = int(
-        settings.memory_gb * GB if settings.memory_gb else _CACHE_SHARE * max(_device_bytes() - weights, 0)
-    )
+    free = max(_device_bytes() - weights, 0)
+    budget = int(settings.memory_gb * GB if settings.memory_gb else _CACHE_SHARE * free)
     if mx.metal.is_available() and not on_cpu():
         wired = weights + budget if settings.wired_gb is None else int(settings.wired_gb * GB)
         mx.set_wired_limit(min(wired, _device_bytes()))
-    return budget
+    return Memory(budget, max(free - budget, 0) // 2)
 
 
 def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
@@ -100,16 +109,22 @@ def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
     return [seconds[width] for width in widths]
 
 
-def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> str:
+def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> Fingerprint:
     """Differs whenever stored caches would: with the weights, the config, the tokenizer or a data type."""
     dtypes = sorted({str(array.dtype) for _, array in tree_flatten(module.parameters())})
-    digest = hashlib.sha256(f"{dtypes} {kv_bits}".encode())
-    for path in sorted(path for path in folder.iterdir() if path.is_file()):
-        # Hashing gigabytes would slow every start; a file that was rewritten has a new time.
-        digest.update(
-            f"{path.name} {path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}".encode()
-        )
-    return digest.hexdigest()[:24]
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+
+    def of(paths: Iterable[Path]) -> str:
+        digest = hashlib.sha256(f"{dtypes} {kv_bits}".encode())
+        for path in paths:
+            # Hashing gigabytes would slow every start; a file that was rewritten has a new time.
+            stat = path.stat()
+            digest.update(f"{path.name} {path.resolve()} {stat.st_size} {stat.st_mtime_ns}".encode())
+        return digest.hexdigest()[:24]
+
+    decisive = [path for path in files if any(path.match(name) for name in _DECISIVE_FILES)]
+    # Format 1 hashed every file, so its entries are from before or after the Finder left one.
+    return Fingerprint(of(decisive), (of(files), of(path for path in files if path.name != ".DS_Store")))
 
 
 def _device_bytes() -> int:

@@ -62,6 +62,7 @@ class Model:
         self._packer = Packer(module)
         self.shortcuts = Shortcuts()
         self.packs = self.undoes = False
+        self.added_bytes = 0  # What it has loaded or kept since start-up, which the ledger counts.
         probe = self.new_cache()
         self._recurrent = [at for at, layer in enumerate(probe.layers) if isinstance(layer, RecurrentCache)]
         try:

@@ -1,106 +1,192 @@
-"""Who runs: reuses prefixes, and keeps the caches within the memory budget."""
+"""Who runs: starts requests on the longest cached prefix, as memory allows, and keeps what they computed."""
 
-from collections import deque
-from collections.abc import Callable
+from bisect import insort
 
-from mlx_fill.server.engine.cache.cache import checkpoint_bytes
-from mlx_fill.server.engine.cache.disk import DiskCache
-from mlx_fill.server.engine.cache.prefixes import Entry, PrefixCache, best_match, shared_length
+import mlx.core as mx
+
+from mlx_fill.server.engine.cache.cache import Cache
+from mlx_fill.server.engine.cache.disk import DiskCache, Read
+from mlx_fill.server.engine.cache.prefixes import Entry, Match, PrefixCache, best_match, shared_length
+from mlx_fill.server.engine.ledger import HEADROOM_TOKENS, Ledger
 from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.engine.step.prefill import Chunking
+from mlx_fill.server.engine.step.request import Request
 from mlx_fill.server.engine.step.sequence import Sequence
 from mlx_fill.server.values.generation import Load, Mark
 
-# Reserved ahead of each reply. Reserving its whole limit would leave room for no other.
-_HEADROOM_TOKENS = 512
 _WORTH_WAITING = 32  # Tokens that another sequence is about to compute.
+_AUDIT_TOKENS = HEADROOM_TOKENS // 4  # A sequence grows by less than twice this between two audits.
 
 
 class Admission:
+    """A request is waiting, or its prefix is being read from disk, or it is running as a sequence."""
+
     def __init__(
-        self, model: Model, budget_bytes: int, max_batch: int, disk: DiskCache | None = None
+        self,
+        model: Model,
+        ledger: Ledger,
+        prefixes: PrefixCache,
+        disk: DiskCache | None,
+        chunking: Chunking,
+        max_batch: int,
     ) -> None:
         self._model = model
-        self._budget_bytes = budget_bytes
-        self._max_batch = max_batch
+        self._ledger = ledger
+        self._prefixes = prefixes
         self._disk = disk
-        self.prefixes = PrefixCache()
-        self.waiting: deque[Sequence] = deque()
+        self._chunking = chunking
+        self._max_batch = max_batch
+        self.waiting: list[Request] = []  # Oldest first.
+        self._reading: dict[Request, Read] = {}
         self.running: list[Sequence] = []
-        self._active_bytes = 0
+        # Each sequence's length and checkpoints when the ledger was last balanced.
+        self._audited: dict[Sequence, tuple[int, object]] = {}
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*(sequence.request for sequence in self.running), *self._reading, *self.waiting]
+
+    @property
+    def waits_for_disk(self) -> bool:
+        """Whether nothing can run until a file has been read or written."""
+        return bool(self._disk and (self._reading or self._disk.writes)) and not self.runnable()
 
     def load(self) -> Load:
-        return Load(
-            len(self.running), len(self.waiting), self._active_bytes, self.prefixes.nbytes, self._budget_bytes
-        )
+        ledger, waiting = self._ledger, len(self.waiting) + len(self._reading)
+        return Load(len(self.running), waiting, ledger.active_bytes, ledger.cached_bytes, ledger.budget_bytes)
 
-    def admit(self, has_time: Callable[[], bool]) -> None:
-        """Start waiting sequences in order, while the next pass `has_time` for another prompt."""
-        self.waiting = deque(sequence for sequence in self.waiting if not sequence.over)
-        for sequence in list(self.waiting):
-            if len(self.running) >= self._max_batch or not has_time():
+    def runnable(self) -> list[Sequence]:
+        started = [sequence for sequence in self.running if sequence.started]
+        if len(started) < len(self.running) and self._ledger.awaits_writes(
+            self.running, self._reading_bytes()
+        ):
+            return started
+        return self.running
+
+    def admit(self) -> None:
+        """Start waiting requests, oldest first. One that cannot start holds up none that can."""
+        for request, read in list(self._reading.items()):
+            if read.done:
+                del self._reading[request]
+                self._start(request, self._match(request), read.cache(self._model.new_cache()))
+        self.waiting = [request for request in self.waiting if not request.over]
+        for request in list(self.waiting):
+            if len(self.running) + len(self._reading) >= self._max_batch:
                 return
-            if self.running and self._reserved() + self._needs(sequence) > self._budget_bytes:
-                return
-            if self._start(sequence):
-                self.waiting.remove(sequence)
-                self.running.append(sequence)
-                self.make_room()
+            if self._ledger.fits(request, self.running, self._reading_bytes()):
+                self._try_to_start(request)
+            elif self._waits_only_for_younger(request):
+                return  # Or they could keep it waiting for ever.
 
-    def make_room(self) -> None:
-        """Evict, then drop checkpoints, and last send the youngest sequence back to the queue."""
-        if self._reserved() > self._budget_bytes:
-            for sequence in self.running:
-                for point in sequence.cache.checkpoints:
-                    sequence.cache.drop_checkpoint(point.position)
-        while len(self.running) > 1 and self._reserved() > self._budget_bytes:
-            sequence = self.running.pop()
-            sequence.draw = None  # It is drawn again, the same, after its tokens are fed anew.
-            sequence.cache.forget_pass()
-            del sequence.cache
-            self.waiting.appendleft(sequence)
-        self._active_bytes = self._reserved()
-        self.prefixes.shrink(self._budget_bytes - self._active_bytes)
-
-    def retire(self) -> list[Sequence]:
+    def retire(self) -> list[tuple[Request, Entry]]:
         """Take out the sequences that are over. What they computed stays for the next turn or a retry."""
-        over = [sequence for sequence in self.running if sequence.over]
+        over = [sequence for sequence in self.running if sequence.request.over]
+        kept = []
         for sequence in over:
             self.running.remove(sequence)
-            sequence.draw = None
             sequence.cache.forget_pass()
-            if not sequence.failed and sequence.cache.length:
-                self.prefixes.add(_entry(sequence))
+            if not sequence.request.failed and sequence.cache.length:
+                self._prefixes.add(entry := _entry(sequence))
+                kept.append((sequence.request, entry))
         if over:
-            self.make_room()
-        return over
+            self.balance()
+        for _, entry in kept:
+            if entry in self._prefixes.entries:
+                entry.cache.evaluate_checkpoints()
+                if self._disk:
+                    self._disk.save(entry, leaving=False)
+        return kept
 
-    def _start(self, sequence: Sequence) -> bool:
-        """False if it had better wait for a running sequence to compute the prefix that they share."""
-        tokens = sequence.tokens()
-        match = best_match([*map(_entry, self.running), *self.prefixes.entries], tokens)
+    def audit(self) -> None:
+        """After a step: balance the ledger if any sequence may have outgrown what it was charged."""
+        grown = [s for s in self.running if s.started and self._audited.get(s) != _size_class(s)]
+        if not grown:
+            return
+        for sequence in grown:
+            sequence.held_bytes = sequence.cache.nbytes
+        self.balance()
+        for sequence in self.running:
+            if sequence in grown:
+                sequence.cache.evaluate_checkpoints()
+                # State that no logit depends on would otherwise pile up as an unevaluated graph.
+                mx.async_eval(sequence.cache.arrays())
+        self._audited = {sequence: _size_class(sequence) for sequence in self.running if sequence.started}
+
+    def balance(self) -> None:
+        """As a last resort, the youngest sequence goes back to the queue, and later reads its tokens anew."""
+        while not self._ledger.balance(self.running, self._reading_bytes()) and len(self.running) > 1:
+            youngest = max(self.running, key=lambda sequence: sequence.request.arrival)
+            self.running.remove(youngest)
+            youngest.cache.forget_pass()
+            youngest.request.marks = dict(youngest.request.job.input.marks)
+            insort(self.waiting, youngest.request, key=lambda request: request.arrival)
+        self._audited = {s: size for s, size in self._audited.items() if s in self.running}
+
+    def _try_to_start(self, request: Request) -> None:
+        match = self._match(request)
+        if self._shares_unread_prefix(request, match) or self._is_behind_shorter_prompts(request, match):
+            return
+        self.waiting.remove(request)
+        if read := self._disk.read(request.keys(), match.reach) if self._disk else None:
+            self._reading[request] = read
+            self.balance()
+        else:
+            self._start(request, match)
+
+    def _start(self, request: Request, match: Match, restored: Cache | None = None) -> None:
+        if restored and restored.length > match.reach:
+            cache, held_bytes = restored, 0
+        else:
+            cache = self._prefixes.take(match) or self._model.new_cache()
+            held_bytes = match.entry.nbytes if match.entry else 0
+        if match.shared >= cache.length + _WORTH_WAITING:
+            request.marks.setdefault(match.shared, Mark.FORK)
+        if not request.reply.tally.passes:
+            request.reply.tally.cached_tokens = min(cache.length, len(request.job.input.ids))
+        with request.contained():
+            self.running.append(Sequence(request, cache, self._model, held_bytes))
+        self.balance()
+
+    def _match(self, request: Request) -> Match:
+        being_written = [write.entry for write in self._disk.writes] if self._disk else []
+        return best_match(
+            [*being_written, *map(_entry, self.running), *self._prefixes.entries], request.keys()
+        )
+
+    def _shares_unread_prefix(self, request: Request, match: Match) -> bool:
+        """If so, the running sequence that will read it is told to keep a checkpoint there."""
+        keys = request.keys()[:-1]
         for other in self.running:
-            shared = shared_length(other.prompt, tokens[:-1])
+            shared = shared_length(other.request.job.input.keys, keys)
             if other.cache.length < shared and shared >= match.reach + _WORTH_WAITING:
-                other.marks.setdefault(shared, Mark.FORK)
-                return False
-        stored = self._disk.restore(tokens, match.reach) if self._disk else None
-        sequence.cache = stored or self.prefixes.take(match) or self._model.new_cache()
-        if match.shared >= sequence.cache.length + _WORTH_WAITING:
-            sequence.marks.setdefault(match.shared, Mark.FORK)
-        if not sequence.reply.tally.passes:
-            sequence.reply.tally.cached_tokens = min(sequence.cache.length, len(sequence.prompt))
-        return True
+                other.request.marks.setdefault(shared, Mark.FORK)
+                return True
+        return any(
+            shared_length(other.keys(), keys) >= read.reach > match.reach
+            for other, read in self._reading.items()
+        )
 
-    def _needs(self, sequence: Sequence) -> int:
-        return self._model.footprint.bytes_for(sequence.length + min(sequence.reply.room, _HEADROOM_TOKENS))
+    def _is_behind_shorter_prompts(self, request: Request, match: Match) -> bool:
+        """It would get no part of a pass yet, and only hold memory and a place in the batch."""
+        unread, chunk = request.length - match.reach, self._chunking.chunk(self.running)
+        older = (s.backlog for s in self.running if s.request.arrival < request.arrival)
+        return unread > chunk and sum(backlog for backlog in older if backlog <= unread) > chunk
 
-    def _reserved(self) -> int:
-        checkpoints = checkpoint_bytes(sequence.cache for sequence in self.running)
-        return checkpoints + sum(map(self._needs, self.running))
+    def _waits_only_for_younger(self, request: Request) -> bool:
+        older = [sequence for sequence in self.running if sequence.request.arrival < request.arrival]
+        return self._ledger.fits(request, older, 0)
+
+    def _reading_bytes(self) -> int:
+        return sum(map(self._ledger.need, self._reading))
+
+
+def _size_class(sequence: Sequence) -> tuple[int, object]:
+    return sequence.cache.length // _AUDIT_TOKENS, [point.position for point in sequence.cache.checkpoints]
 
 
 def _entry(sequence: Sequence) -> Entry:
-    length = sequence.cache.length
+    cache, request = sequence.cache, sequence.request
+    history = min(cache.length, max(request.job.input.marks, default=0))
     return Entry(
-        sequence.tokens(0, length), sequence.cache, min(length, max(sequence.reply.job.marks, default=0))
+        request.keys(cache.length), cache, history, cache.nbytes if sequence.started else sequence.held_bytes
     )

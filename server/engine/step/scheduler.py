@@ -1,141 +1,169 @@
-"""The step: one pass in which every running sequence brings a run of tokens."""
+"""The step: plan a pass in which every running sequence has a segment, run it, and commit what it gave."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 import mlx.core as mx
 
 from mlx_fill.fill.guess import Guess
 from mlx_fill.fill.guesser import MAX_WIDTH
-from mlx_fill.server.engine.model.model import Model
+from mlx_fill.parsers.events import Section
+from mlx_fill.server.engine.model.model import Model, Output, Segment
 from mlx_fill.server.engine.step.admission import Admission
-from mlx_fill.server.engine.step.guessing import Guessing, Widths
-from mlx_fill.server.engine.step.sequence import Sequence
+from mlx_fill.server.engine.step.guessing import Guessing
+from mlx_fill.server.engine.step.prefill import Chunking
+from mlx_fill.server.engine.step.sequence import Draw, Sequence
 
-_SHARED_CHUNK = 256  # Prompt tokens in a pass that other streams are waiting on.
-_ATTENTION_CELLS = 1 << 25  # Some attention kernels hold a score for each (new token, context token, head).
-_TIDY_STEPS = 128
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """What one sequence brings to a pass."""
+
+    start: int  # The position of its first token.
+    segment: Segment
+    guess: Guess  # The tokens at the segment's end that may be undone.
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """A pass that has been started, and is not yet committed."""
+
+    parts: Mapping[Sequence, Part] = field(default_factory=dict)
+    outputs: Mapping[Sequence, Output] = field(default_factory=dict)
+    draws: Mapping[Sequence, Draw] = field(default_factory=dict)
 
 
 class Scheduler:
     def __init__(
-        self, model: Model, admission: Admission, prefill_chunk: int, guessing: Guessing | None
+        self,
+        model: Model,
+        admission: Admission,
+        chunking: Chunking,
+        guessing: Guessing | None,
+        announce: Callable[[int], None],
     ) -> None:
+        """`announce` is told the width of each pass before it runs."""
         self._model = model
         self._admission = admission
-        self._prefill_chunk = prefill_chunk
+        self._chunking = chunking
         self._guessing = guessing
-        self._steps = 0
+        self._announce = announce
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._admission.running or self._admission.waiting)
+    def step(self, in_flight: Pass) -> Pass:
+        """Takes the pass that the last step left in flight, if any, and gives the one that this step leaves.
 
-    def add(self, sequence: Sequence) -> None:
-        with sequence.contained():
-            sequence.reply.begin()
-            sequence.reply.send()
-            self._admission.waiting.append(sequence)
-
-    def step(self) -> None:
-        self._retire()
-        if self._admission.waiting:
-            self._admission.admit(self._has_time)
-        if widths := self._share_out():
-            self._pass(widths, self._guess(widths))
-            self._tidy()
-
-    def fail_step(self, message: str) -> None:
-        """After an exception in `step`. With nothing running, it came from starting the next sequence."""
-        for sequence in self._admission.running or list(self._admission.waiting)[:1]:
-            sequence.fail(message)
-        self._retire()
-
-    def _pass(self, widths: Widths, guesses: dict[Sequence, Guess]) -> None:
+        In plain decoding a pass starts on the last one's tokens before Python has read them, so that the
+        device never waits.
+        """
+        parts = self._plan_ahead(in_flight) if in_flight.draws else self._plan()
         started = time.perf_counter()
-        runs = {sequence: sequence.run(width, guesses[sequence]) for sequence, width in widths.items()}
-        logits = [output.logits for output in self._model.forward(list(runs.values()))]
-        if ahead := [sequence for sequence in runs if sequence.draw]:
-            mx.async_eval([rows for rows in logits if rows.size])  # It runs while the last tokens are read.
+        outputs = self._run(parts, at_once=bool(in_flight.draws))
+        self._commit(in_flight)
+        current = self._draw(parts, outputs, in_flight)
+        if in_flight.draws and self._guessing:
+            self._guessing.collect(parts)
+        if self._may_run_ahead(current):
+            if in_flight.draws:
+                self._observe_time(parts, started)
+            return current
+        self._wait_for(current)
+        if not in_flight.draws:  # Otherwise the time is that of two passes.
+            self._observe_time(parts, started)
+        self._commit(current)
+        return Pass()
 
-        wanted = []
-        for (sequence, run), rows in zip(runs.items(), logits, strict=True):
-            with sequence.contained():
-                sequence.keep_marks()
-                if not run.logits:
-                    wanted += sequence.cache.arrays()
-                elif sequence not in ahead or sequence.catch_up():
-                    wanted += sequence.sample(rows, guesses[sequence])
-        mx.async_eval(wanted)
-        _send(ahead)
+    def _plan(self) -> dict[Sequence, Part]:
+        chunking, guessing = self._chunking, self._guessing
+        short_width = guessing.known_width if guessing else attrgetter("backlog")
+        widths = chunking.share_out(self._admission.runnable(), short_width)
+        carriers = [sequence for sequence in widths if chunking.can_carry_guess(sequence, widths[sequence])]
+        guesses = dict.fromkeys(widths, Guess()) | {s: _awaiting_logprobs(s) for s in carriers}
+        if guessing:
+            guessing.collect(widths)
+            guesses |= guessing.draft(guessing.choose(widths, carriers))
+        return {s: Part(s.cache.length, s.segment(widths[s], guesses[s]), guesses[s]) for s in widths}
 
-        stays_ahead = self._is_plain(runs)
-        if not stays_ahead:
-            mx.eval(wanted)
-        if self._guessing and stays_ahead == bool(ahead):  # Otherwise the time is that of no pass, or of two.
-            self._guessing.observe(
-                {s: run.tokens.size for s, run in runs.items()}, time.perf_counter() - started
-            )
-        if not stays_ahead:
-            drawn = [sequence for sequence in runs if sequence.draw]
-            for sequence in drawn:
-                with sequence.contained():
-                    sequence.settle()
-            _send(drawn)
+    def _plan_ahead(self, in_flight: Pass) -> dict[Sequence, Part]:
+        """Each sequence brings its unread token. One that has just joined waits for the next step."""
+        return {
+            sequence: Part(sequence.cache.length, sequence.segment_after(draw), Guess())
+            for sequence, draw in in_flight.draws.items()
+            if sequence in self._admission.running
+        }
 
-    def _is_plain(self, sequences: Iterable[Sequence]) -> bool:
-        """Whether the next pass can start before this one's tokens are read, with no fill to lose by it."""
-        if not all(sequence.calm for sequence in sequences):
-            return False
-        return not (self._guessing and self._guessing.plan(dict.fromkeys(sequences, 1)))
-
-    def _guess(self, widths: Widths) -> dict[Sequence, Guess]:
-        guesses = {sequence: sequence.awaited(width) for sequence, width in widths.items()}
-        if self._guessing and not any(sequence.draw for sequence in widths):
-            for sequence, guess in self._guessing.plan(widths).items():
-                with sequence.contained():
-                    guesses[sequence] = self._guessing.written(sequence, guess)
-        return guesses
-
-    def _share_out(self) -> Widths:
-        """Known tokens to feed. Short runs always go; prompts share the budget, oldest first."""
-        budget, widths = self._prefill_budget(), {}
+    def _run(self, parts: Mapping[Sequence, Part], at_once: bool) -> dict[Sequence, Output]:
+        if not parts:
+            return {}
+        self._announce(sum(part.segment.tokens.size for part in parts.values()))
+        outputs = dict(
+            zip(parts, self._model.forward([part.segment for part in parts.values()]), strict=True)
+        )
+        if at_once:
+            mx.async_eval([output.logits for output in outputs.values()])
         for sequence in self._admission.running:
-            if sequence.draw:
-                widths[sequence] = 1
-            elif sequence.backlog <= min(MAX_WIDTH, self._prefill_chunk):
-                widths[sequence] = sequence.chunk(MAX_WIDTH)
-            elif budget:
-                widths[sequence] = sequence.chunk(budget)
-                budget -= widths[sequence]
-        return widths
+            if sequence in parts:
+                sequence.note_pass(parts[sequence].segment.tokens.size)
+            else:
+                sequence.passes_missed += 1
+        return outputs
 
-    def _has_time(self) -> bool:
-        return sum(sequence.backlog - 1 for sequence in self._admission.running) < self._prefill_budget()
+    def _draw(self, parts: Mapping[Sequence, Part], outputs: Mapping[Sequence, Output], last: Pass) -> Pass:
+        """Sample wherever the pass has reached a sequence's end, and start all of it on the device."""
+        draws, prefilled = {}, []
+        for sequence, part in parts.items():
+            # A sequence that ran ahead has no use for its logits if another token was written, or more.
+            ran_astray = sequence in last.draws and (sequence.backlog or sequence.request.over)
+            if not part.segment.logits:
+                prefilled += sequence.cache.arrays()
+            elif not ran_astray:
+                with sequence.request.contained():
+                    draws[sequence] = sequence.draw(outputs[sequence].logits, part.guess)
+        mx.async_eval(prefilled, [draw.arrays() for draw in draws.values()])
+        return Pass(parts, outputs, draws)
 
-    def _prefill_budget(self) -> int:
+    def _may_run_ahead(self, current: Pass) -> bool:
+        """Whether the next pass can start before this one's tokens are read, with no fill to lose by it."""
         running = self._admission.running
-        if any(sequence.reply.written and sequence.backlog <= MAX_WIDTH for sequence in running):
-            return min(self._prefill_chunk, _SHARED_CHUNK)
-        longest = max((sequence.cache.length for sequence in running), default=0)
-        return min(self._prefill_chunk, max(_SHARED_CHUNK, _ATTENTION_CELLS // (longest + 1)))
+        if not (running and all(s in current.draws for s in running)):
+            return False
+        if not all(self._decodes_plainly(sequence, current.draws[sequence]) for sequence in running):
+            return False
+        return not (self._guessing and self._guessing.choose(dict.fromkeys(running, 1), running))
 
-    def _retire(self) -> None:
-        for sequence in self._admission.retire():
-            if self._guessing:
-                self._guessing.retire(sequence)
+    def _decodes_plainly(self, sequence: Sequence, draw: Draw) -> bool:
+        reply = sequence.reply
+        in_markup = reply.position.section is Section.CALL and reply.position.key is None
+        # A token that is overruled after the next pass has begun has to be undone.
+        is_final = self._model.undoes or not (reply.job.constraint or reply.due)
+        return is_final and reply.room > 1 and not (draw.guess.tokens or sequence.copying or in_markup)
 
-    def _tidy(self) -> None:
-        self._retire()
-        self._steps += 1
-        if self._steps % _TIDY_STEPS == 0:
-            # State that no logit depends on would otherwise pile up as an unevaluated graph.
-            mx.async_eval([sequence.cache.arrays() for sequence in self._admission.running])
-            self._admission.make_room()
+    def _wait_for(self, current: Pass) -> None:
+        unsampled = [
+            sequence.cache.arrays() for sequence, part in current.parts.items() if not part.segment.logits
+        ]
+        mx.eval(unsampled, [draw.arrays() for draw in current.draws.values()])
+
+    def _observe_time(self, parts: Mapping[Sequence, Part], started: float) -> None:
+        if self._guessing and parts:
+            seconds = time.perf_counter() - started
+            self._guessing.observe_pass({s: part.segment.tokens.size for s, part in parts.items()}, seconds)
+
+    def _commit(self, finished: Pass) -> None:
+        running = self._admission.running
+        for sequence, part in finished.parts.items():
+            if sequence not in running:
+                continue
+            with sequence.request.contained():
+                if sequence in finished.draws:
+                    sequence.commit(finished.draws[sequence])
+                if self._guessing:
+                    self._guessing.observe_commit(sequence, part.start, finished.outputs[sequence])
+            sequence.request.send()
 
 
-def _send(sequences: Iterable[Sequence]) -> None:
-    for sequence in sequences:
-        if not sequence.failed:
-            with sequence.contained():
-                sequence.reply.send()
+def _awaiting_logprobs(sequence: Sequence) -> Guess:
+    """Asserted tokens whose log probabilities are wanted ride along, like a guess that is sure."""
+    reply = sequence.reply
+    return Guess(list(reply.due)).cut(max(min(reply.room, MAX_WIDTH) - 1, 0))

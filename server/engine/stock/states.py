@@ -36,6 +36,14 @@ class Footprint:
     chunked_token_bytes: int = 0
     chunk_tokens: int = 0
 
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(
+            self.token_bytes + other.token_bytes,
+            self.fixed_bytes + other.fixed_bytes,
+            self.chunked_token_bytes + other.chunked_token_bytes,
+            max(self.chunk_tokens, other.chunk_tokens),
+        )
+
     def bytes_for(self, tokens: int) -> int:
         chunked = self.chunked_token_bytes * min(tokens, self.chunk_tokens)
         return self.fixed_bytes + self.token_bytes * tokens + chunked

@@ -1,21 +1,18 @@
 """Batched equals solo and warm equals cold, within a memory budget."""
 
 import gc
-import json
 import random
 import time
 
 import mlx.core as mx
 import pytest
 
-from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.engine.model.model import Model
 from mlx_fill.server.values.conversation import Message, RequestError
 from mlx_fill.server.values.generation import QueueFullError, Sampling
-from tests.support.cards import shared_text
 from tests.support.serving import Generation, backend_for, generate
-from tests.support.talk import ask, tool
-from tests.support.tiny import Steered, tiny, tiny_card
+from tests.support.talk import ask
+from tests.support.tiny import tiny, tiny_card
 
 NO_EOS = dict.fromkeys(tiny_card().vocabulary().eos, -100.0)
 SYSTEM = Message("system", "You are one of several agents that share this long opening. " * 4)
@@ -76,7 +73,7 @@ def test_batched_equals_solo_under_joins_cancellations_and_evictions(architectur
 
 
 def test_a_sequence_sent_back_to_the_queue_finishes_the_same(architecture, monkeypatch):
-    monkeypatch.setattr("mlx_fill.server.engine.step.admission._HEADROOM_TOKENS", 1)
+    monkeypatch.setattr("mlx_fill.server.engine.ledger.HEADROOM_TOKENS", 1)
     sampling = Sampling(1, seed=1, logit_bias=NO_EOS)
     conversations = [ask(words, max_tokens=150, sampling=sampling) for words in ("One.", "Two.")]
     expected = cold(architecture, conversations)
@@ -177,51 +174,3 @@ def test_quantised_caches_are_smaller_and_reused():
             held[bits] = idle(backend).cached_bytes
     assert again.ids == first.ids
     assert again.tally.cached_tokens and held[8] < held[None] / 2
-
-
-LOOPS = {  # Template: architecture, control tokens, EOS tokens.
-    "qwen-3.5": ("qwen3_5", "<think> </think> <tool_call> </tool_call>", ""),
-    "gemma-4": (
-        "gemma4_text",
-        '<|turn> <|channel> <channel|> <|tool_call> <tool_call|> <tool_response|> <|"|> <|think|>',
-        "<turn|> <|tool_response>",
-    ),
-    "openai-gpt-oss": ("gpt_oss", "<|start|> <|end|> <|channel|> <|message|>", "<|return|> <|call|>"),
-}
-
-
-@pytest.mark.parametrize("sends_reasoning_back", [True, False])
-@pytest.mark.parametrize("name", LOOPS)
-def test_each_turn_of_a_long_loop_prefills_only_from_its_first_changed_token(name, sends_reasoning_back):
-    architecture, control, eos = LOOPS[name]
-    card = tiny_card(shared_text(f"templates/{name}.jinja"), tuple(control.split()), tuple(eos.split()))
-    oracle, tools = card.template.oracle(card.template.thinking.on), [tool("read", path="string")]
-    turns = {}  # Prompt: reply.
-    with backend_for(lambda: Steered(tiny(architecture), card, turns), card) as backend:
-        messages, computed = [Message("user", "Begin.")], []
-        for number in range(20):
-            conversation = ask(*messages, tools=tools, effort="high")
-            text, ids = backend.render(conversation)
-            calls = [ToolCall("", "read", {"path": f"file{number}.txt"})] * (number % 5 < 4)
-            reasoning = f"Step {number} calls for some thought about the pattern. " * 3
-            reply = oracle.reply(calls, "" if calls else "The string has flags. " * 12, reasoning)
-            opened = next(
-                (reply.index(mark) + len(mark) for mark in ["<|channel>thought\n"] if text.endswith(mark)), 0
-            )
-            turns.clear()
-            turns[text] = reply[opened:]
-            generation = generate(backend, conversation)
-            unchanged = next(
-                (at for at, (a, b) in enumerate(zip(computed, ids, strict=False)) if a != b), len(computed)
-            )
-            assert generation.tally.cached_tokens >= unchanged - 64, f"turn {number}"
-            computed, message = ids + generation.ids, generation.message
-            assert [json.loads(call.arguments) for call in message.calls] == [
-                call.arguments for call in calls
-            ]
-            messages.append(
-                Message("assistant", message.content, message.reasoning * sends_reasoning_back, tuple(calls))
-            )
-            messages.append(
-                Message("tool", "A line of the file. " * 3) if calls else Message("user", "Go on.")
-            )

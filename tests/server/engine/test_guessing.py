@@ -118,7 +118,7 @@ def test_an_architecture_that_cannot_be_packed_runs_its_sequences_alone():
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5", "gpt_oss"])
 def test_a_draft_model_changes_no_token(architecture, sampling, monkeypatch):
     expected = plain(architecture, sampling)
-    monkeypatch.setattr("mlx_fill.server.engine.draft.small_model.Draft._price", lambda _: 0.01)
+    monkeypatch.setattr("mlx_fill.server.engine.draft.small_model.SmallModel._price", lambda _: 0.01)
 
     def near_twin():
         module = tiny(architecture)
@@ -133,7 +133,7 @@ def test_a_draft_model_changes_no_token(architecture, sampling, monkeypatch):
 
 
 def test_a_draft_model_that_is_always_wrong_is_dropped(monkeypatch):
-    monkeypatch.setattr("mlx_fill.server.engine.draft.small_model.Draft._price", lambda _: 0.3)
+    monkeypatch.setattr("mlx_fill.server.engine.draft.small_model.SmallModel._price", lambda _: 0.3)
     with backend_for(lambda: tiny("llama"), tiny_card(), lambda: tiny("llama", seed=1)) as backend:
         first, second = (generate(backend, question("greedy")) for _ in range(2))
     assert 0 < first.tally.guessed["draft"] < 20

@@ -1,0 +1,24 @@
+"""Fetches what an engine runs, and gives the function that loads it on the engine's thread."""
+
+from collections.abc import Callable
+
+from mlx_fill.configs.settings import Settings
+from mlx_fill.server.engine.assembly import Weights
+from mlx_fill.server.engine.cluster.ranks import Leader
+from mlx_fill.server.engine.model import loading
+from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.models.drafters import fetch_drafter
+from mlx_fill.server.models.hub import locate
+
+
+def fetch_weights(name: str, settings: Settings, leader: Leader | None) -> Callable[[], Weights]:
+    code = settings.trust_remote_code
+    folder = locate(name, weights=True, code=code)
+    load_drafter = fetch_drafter(name, folder, settings)
+
+    def load() -> Weights:
+        module = loading.load_module(folder, code, sharded=leader is not None)
+        key = loading.fingerprint(folder, module, settings.kv_bits)
+        return Weights(module, key, load_drafter(module), leader.model if leader else Model)
+
+    return load
