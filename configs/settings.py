@@ -1,9 +1,9 @@
 """Every setting of `mlx-fill serve`, declared once. Each is a flag, an MLX_FILL_* variable and a TOML key."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from mlx_fill.configs.http import HttpSettings
 
@@ -24,6 +24,9 @@ class ModelSettings(BaseModel):
 
 
 class EngineSettings(BaseModel):
+    adapter_path: Annotated[Path, AfterValidator(Path.expanduser)] | None = Field(
+        None, description="a folder with an adapter that mlx_lm.lora trained"
+    )
     fill: Literal["off", "strict", "all"] = Field("all", description="which known tokens skip their own pass")
     draft_model: str | None = Field(
         None, description="a small model with the same vocabulary, to guess prose"

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -37,6 +38,24 @@ class _Submission:
     vocabulary: Vocabulary
     background: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class Runner(Protocol):
+    """Takes a model's jobs: an `Engine`, or what stands for one while models are swapped."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def capacity_tokens(self) -> int: ...
+
+    def healthy(self) -> bool: ...
+
+    def load(self) -> Load: ...
+
+    def submit(self, jobs: Sequence[Job], vocabulary: Vocabulary) -> Callable[[], None]: ...
+
+    def close(self) -> None: ...
 
 
 class Engine:

@@ -24,8 +24,9 @@ CACHED_WAIT_SECONDS = 1.5
 UNCACHED_WAIT_SECONDS = 20.0
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
-_OTHER_RUNTIMES = ["onnx/*", "original/*"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*"]
 _WEIGHTS = "model*.safetensors"
+_PROJECTIONS = "*_Dense/model.safetensors"  # Some embedding models end in these.
 # A captive portal answers with a page that is not JSON, which is a `ValueError`.
 _HUB_FAULTS = (OSError, httpx2.HTTPError, ValueError)
 
@@ -60,7 +61,7 @@ class _Files:
         """Without a revision, it also records the newest one as the cached copy."""
         patterns = [*_SMALL_FILES]
         if self.weights:
-            patterns.append(_WEIGHTS)
+            patterns += [_WEIGHTS, _PROJECTIONS]
         if self.code:
             patterns.append("*.py")
         with nullcontext() if self.weights else disable_progress_bars():

@@ -16,6 +16,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.server.engine.cache.folder import Fingerprint
 from mlx_fill.server.engine.model.model import Model, Segment
+from mlx_fill.server.engine.stock.adapters import apply_adapter
 from mlx_fill.server.engine.stock.library import load_config, load_model, sharded_load
 
 Module = nn.Module  # For callers that only pass one on.
@@ -36,8 +37,21 @@ def on_cpu() -> bool:
     return mx.default_device() == mx.Device(mx.cpu)
 
 
-def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) -> nn.Module:
+def load_module(
+    folder: Path, trust_remote_code: bool, sharded: bool = False, adapter: Path | None = None
+) -> nn.Module:
     """With `sharded`, only this rank's part of the weights."""
+    module = open_module(folder, trust_remote_code, sharded, adapter)
+    for _, array in tree_flatten(module.parameters()):  # One at a time, so that no two copies of all exist.
+        mx.eval(array)
+    mx.clear_cache()
+    return module
+
+
+def open_module(
+    folder: Path, trust_remote_code: bool, sharded: bool = False, adapter: Path | None = None
+) -> nn.Module:
+    """The module in the data types that it will run in, with no weight read yet."""
     try:
         if sharded:
             module, config = _load_shard(folder, trust_remote_code)
@@ -46,6 +60,8 @@ def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) ->
     except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
         cause = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "--trust-remote-code")
         raise UserError(f"Cannot {'shard' if sharded else 'load'} the model in {folder}: {cause}") from error
+    if adapter:
+        apply_adapter(module, adapter)
     # MLX's CPU back end has a BLAS only for float32, which is many times faster there than half precision.
     wide_bytes = sum(4 * array.size for _, array in tree_flatten(module.parameters()))
     if (
@@ -54,9 +70,6 @@ def load_module(folder: Path, trust_remote_code: bool, sharded: bool = False) ->
         and wide_bytes < 0.7 * _device_bytes() - mx.get_active_memory()
     ):
         module.set_dtype(mx.float32)
-    for _, array in tree_flatten(module.parameters()):  # One at a time, so that no two copies of all exist.
-        mx.eval(array)
-    mx.clear_cache()
     return module
 
 
@@ -109,8 +122,10 @@ def time_passes(model: Model, widths: tuple[int, ...]) -> list[float]:
     return [seconds[width] for width in widths]
 
 
-def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> Fingerprint:
-    """Differs whenever stored caches would: with the weights, the config, the tokenizer or a data type."""
+def fingerprint(
+    folder: Path, module: nn.Module, kv_bits: int | None, adapter: Path | None = None
+) -> Fingerprint:
+    """Differs whenever stored caches would: with the weights, adapter, config, tokenizer or a data type."""
     dtypes = sorted({str(array.dtype) for _, array in tree_flatten(module.parameters())})
     files = sorted(path for path in folder.iterdir() if path.is_file())
 
@@ -123,6 +138,8 @@ def fingerprint(folder: Path, module: nn.Module, kv_bits: int | None) -> Fingerp
         return digest.hexdigest()[:24]
 
     decisive = [path for path in files if any(path.match(name) for name in _DECISIVE_FILES)]
+    if adapter:
+        return Fingerprint(of([*decisive, adapter / "adapter_config.json", adapter / "adapters.safetensors"]))
     # Format 1 hashed every file, so its entries are from before or after the Finder left one.
     return Fingerprint(of(decisive), (of(files), of(path for path in files if path.name != ".DS_Store")))
 
