@@ -1,7 +1,7 @@
 """One sequence's cache, across all layers: undo, checkpoints and forks."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -14,6 +14,7 @@ from mlx_fill.server.values.generation import Mark
 # These still mean something to a fork that starts after them.
 _INHERITED = (Mark.OPENING, Mark.QUESTION, Mark.FORK)
 _PROMPT_ENDS = (Mark.QUESTION, Mark.TURN)
+_IN_REPLY = (Mark.SECTION, Mark.RECENT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Cache:
         self.length = 0
         self.checkpoints: list[Checkpoint] = []
         self.draft: DraftState | None = None
+        self._forked_at = 0
         self._resumed_at: Mark | None = None  # Why the checkpoint that this was forked from was kept.
 
     @property
@@ -89,11 +91,20 @@ class Cache:
         if not self._stateful or not position:
             return
         layers = tuple(states.earlier(self.layers[at], self.length - position) for at in self._stateful)
-        alike = [old for old in self.checkpoints if old.mark is mark]
+        self._add(Checkpoint(position, mark, layers))
+
+    def keep_recent_checkpoint(self) -> None:
+        """A section of the reply has ended, so the rolling checkpoint stays where it is."""
+        if self.checkpoints and self.checkpoints[-1].mark is Mark.RECENT:
+            recent = self.checkpoints[-1]
+            if recent.position > self._forked_at:  # An earlier one is shared with other caches.
+                self._add(replace(self.checkpoints.pop(), mark=Mark.SECTION))
+
+    def _add(self, point: Checkpoint) -> None:
+        alike = [old for old in self.checkpoints if old.mark is point.mark]
         # A reply may have two sections that history spells differently: its answer, and its calls.
-        stale = alike[:-1] if mark is Mark.SECTION else alike
-        self.checkpoints = [old for old in self.checkpoints if old not in stale]
-        self.checkpoints.append(Checkpoint(position, mark, layers))
+        stale = alike[:-1] if point.mark is Mark.SECTION else alike
+        self.checkpoints = [*(old for old in self.checkpoints if old not in stale), point]
 
     def evaluate_checkpoints(self) -> None:
         """Until then, each one keeps the whole pass alive that it was cut from."""
@@ -101,13 +112,19 @@ class Cache:
 
     def needed_checkpoint(self) -> Checkpoint | None:
         """The one from which the next turn is likeliest to start, going by where this one started."""
-        if self._resumed_at in (Mark.SECTION, Mark.RECENT):
-            choices = [(self._resumed_at,), _PROMPT_ENDS]
+        choices: list[tuple[Mark, ...]]
+        if self._resumed_at in _IN_REPLY:
+            choices = [(self._resumed_at,), _IN_REPLY, _PROMPT_ENDS]
         elif self._resumed_at in _PROMPT_ENDS:
             choices = [_PROMPT_ENDS]
         else:  # History has so far come back as it was written, and may until the user speaks again.
             choices = [(Mark.QUESTION,), _PROMPT_ENDS]
-        latest_first = self.checkpoints[::-1]
+        # The last reply's own checkpoint has served its turn.
+        latest_first = [
+            point
+            for point in reversed(self.checkpoints)
+            if point.position > self._forked_at or point.mark not in _IN_REPLY
+        ]
         return next((point for marks in choices for point in latest_first if point.mark in marks), None)
 
     def spare_checkpoints(self) -> list[Checkpoint]:
@@ -129,7 +146,8 @@ class Cache:
         """An independent cache at a position that `reach` gave."""
         start = next((point for point in self.checkpoints if point.position == position), None)
         twin = copy.copy(self)
-        twin.length, twin._resumed_at = position, start.mark if start else None
+        twin.length = twin._forked_at = position
+        twin._resumed_at = start.mark if start else None
         twin.draft = self.draft.up_to(position) if self.draft else None
         twin.checkpoints = [
             point

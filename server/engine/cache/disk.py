@@ -81,16 +81,19 @@ class DiskCache:
 
     def wait_for_write(self) -> None:
         for write in self.writes[:1]:
-            size = write.entry.nbytes + sum(point.nbytes for point in write.checkpoints)
-            self._announce(size / _SLOWEST_BYTES_PER_SECOND)
+            self._announce(_bytes(write.entry, write.checkpoints) / _SLOWEST_BYTES_PER_SECOND)
             write.future.result()
 
     def close(self, entries: Sequence[Entry]) -> None:
         """Write the newest of these entries that the folder can hold. They come oldest first."""
-        sizes = np.cumsum([entry.nbytes for entry in reversed(entries)])
+        sizes = np.cumsum([_bytes(entry, entry.cache.checkpoints) for entry in reversed(entries)])
         for entry in entries[len(entries) - int(np.sum(sizes <= self._folder.capacity_bytes)) :]:
             self.save(entry, leaving=True)
         while self.writes:
             self.wait_for_write()
         self._writer.shutdown()
         self._reader.shutdown(cancel_futures=True)
+
+
+def _bytes(entry: Entry, checkpoints: Sequence[Checkpoint]) -> int:
+    return entry.nbytes + sum(point.nbytes for point in checkpoints)

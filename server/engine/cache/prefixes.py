@@ -50,7 +50,7 @@ class PrefixCache:
 
     @property
     def entries(self) -> list[Entry]:
-        """Least recently used first."""
+        """Oldest first."""
         return list(self._entries)
 
     def take(self, match: Match) -> Cache | None:
@@ -58,10 +58,9 @@ class PrefixCache:
         entry = match.entry
         if entry is None:
             return None
-        if entry in self._entries:
+        # An entry that shares only its start is no fresher for it: the caller's will have that start too.
+        if entry in self._entries and match.reach >= entry.history:
             self.remove(entry)
-            if match.reach < entry.history:
-                self._entries[entry], entry.used = None, time.monotonic()
         return entry.cache.fork(match.reach)
 
     def add(self, entry: Entry) -> None:

@@ -112,7 +112,8 @@ class SmallModel:
             for sequence, output in zip(batch, outputs, strict=True):
                 # Drawn with the model's own noise, a draft agrees with it far more often than a greedy one.
                 scores = output.logits[:, : sequence.sampler.width].astype(mx.float32)
-                inputs[sequence] = sequence.sampler.sample(scores, len(sequence.reply.written) + depth)
+                ids = mx.arange(scores.shape[-1])[None]
+                inputs[sequence] = sequence.sampler.sample(scores, len(sequence.reply.written) + depth, ids)
                 drafts[sequence].append(inputs[sequence])
             mx.async_eval([inputs[sequence] for sequence in batch])
         return {s: cast(list[int], mx.concatenate(tokens).tolist()) for s, tokens in drafts.items()}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mlx_fill.server.engine.stock.library import apply_min_p, apply_top_p
 from mlx_fill.server.values.generation import Sampling
 
+_TINY = 1e-30  # Noise of exactly 0 could leave no token with a finite score.
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
 
 
@@ -46,33 +47,30 @@ class Sampler:
             )
         return logits if self._bias is None else logits + self._bias
 
-    def sample(self, scores: mx.array, position: int) -> mx.array:
-        """One token for each row of adjusted logits; the first row is for `position`."""
+    def sample(self, scores: mx.array, position: int, ids: mx.array | None = None) -> mx.array:
+        """One token for each row of adjusted logits; the first row is for `position`.
+
+        A drafter scores only some tokens, which `ids` names. Each token gets the same noise either way.
+        """
         sampling = self._sampling
         if not sampling.temperature or sampling.temperature < _GREEDY_BELOW:
-            return mx.argmax(scores, axis=-1)
-        if missing := self.width - scores.shape[-1]:  # A draft model's logits, which must get the same noise.
-            scores = mx.pad(scores, [(0, 0), (0, missing)], constant_values=-mx.inf)
+            return _best(scores, ids)
         scores = scores / sampling.temperature
-        keys = [mx.random.key(self._seed(position + row)) for row in range(scores.shape[0])]
-        candidates = None
-        if sampling.top_k and sampling.top_k < self.width:
-            # Narrowing first spares sorting and noising the whole vocabulary. In order of id, each
-            # candidate keeps its noise when rounding reorders two near ties.
-            candidates = mx.sort(
-                mx.argpartition(-scores, sampling.top_k - 1, axis=-1)[:, : sampling.top_k], axis=-1
-            )
-            scores = mx.take_along_axis(scores, candidates, axis=-1)
+        if sampling.top_k and sampling.top_k < scores.shape[-1]:  # This spares sorting the whole vocabulary.
+            places = mx.argpartition(-scores, sampling.top_k - 1, axis=-1)[:, : sampling.top_k]
+            scores = mx.take_along_axis(scores, places, axis=-1)
+            ids = places if ids is None else mx.take_along_axis(ids, places, axis=-1)
         if sampling.top_p is not None and sampling.top_p < 1:
             scores = apply_top_p(
                 scores - mx.logsumexp(scores, axis=-1, keepdims=True), max(sampling.top_p, 1e-6)
             )
         if sampling.min_p:
             scores = apply_min_p(scores, sampling.min_p)
-        picks = mx.argmax(
-            scores + mx.stack([mx.random.gumbel(scores.shape[-1:], key=key) for key in keys]), axis=-1
-        )
-        return picks if candidates is None else mx.take_along_axis(candidates, picks[:, None], axis=-1)[:, 0]
+        keys = [mx.random.key(self._seed(position + row)) for row in range(scores.shape[0])]
+        noise = mx.stack([mx.random.uniform(_TINY, 1, (self.width,), key=key) for key in keys])
+        if ids is not None:
+            noise = mx.take_along_axis(noise, ids, axis=-1)
+        return _best(scores - mx.log(-mx.log(noise)), ids)  # Gumbel noise makes the best score a fair draw.
 
     def sample_within(self, scores: mx.array, position: int, allowed: NDArray[np.bool_]) -> int:
         """Sample one row again, from the allowed tokens only.
@@ -89,3 +87,8 @@ class Sampler:
 
     def _count(self, tokens: Sequence[int], amounts: mx.array | float = 1.0) -> mx.array:
         return mx.zeros(self.width).at[mx.array(list(tokens))].add(amounts)
+
+
+def _best(scores: mx.array, ids: mx.array | None) -> mx.array:
+    places = mx.argmax(scores, axis=-1)
+    return places if ids is None else mx.take_along_axis(ids, places[:, None], axis=-1)[:, 0]

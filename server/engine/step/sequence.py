@@ -14,7 +14,7 @@ from mlx_fill.server.engine.step.request import Request
 from mlx_fill.server.engine.step.sampler import Sampler
 from mlx_fill.server.values.generation import Logprob, Mark, Origin, Token
 
-_RECENT_TOKENS = 48  # Between rolling checkpoints of a reply.
+_RECENT_TOKENS = 32  # Between rolling checkpoints of a reply.
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +84,11 @@ class Sequence:
         fed = draw.guess.tokens or samples[: self.cache.length - draw.known]
         section, before = self.reply.position.section, len(self.reply.written)
         self._write(draw, samples)
-        if self.cache.stateful and not self.reply.finish:
-            self._checkpoint_reply(draw.known, new_section=self.reply.position.section is not section)
-        held = len(commonprefix([list(fed), self.reply.written[before:]]))
+        kept = self.reply.written[before:]
+        # History may close the turn with another token, and some caches cannot go back once the pass is over.
+        held = len(commonprefix([list(fed), kept[:-1] if self.reply.finish else kept]))
+        if self.cache.stateful:
+            self._checkpoint_reply(draw.known, kept[: held + 1], self.reply.position.section is not section)
         self.copying = bool(draw.guess.tokens and held)
         if self._undoes:
             self.cache.rewind(draw.known + held)
@@ -115,12 +117,22 @@ class Sequence:
             return self.sampler.sample_within(scores[at], len(reply.written), constraint.overrule(sample))
         return sample
 
-    def _checkpoint_reply(self, position: int, new_section: bool) -> None:
-        due = new_section or position - self._checkpointed >= _RECENT_TOKENS
-        reachable = self._undoes or position == self.cache.length
-        if due and reachable and position > len(self.request.job.input.ids):
-            self.cache.checkpoint(position, Mark.SECTION if new_section else Mark.RECENT)
-            self._checkpointed = position
+    def _checkpoint_reply(self, start: int, tokens: list[int], new_section: bool) -> None:
+        """The pass can give the state before each of these tokens, of which the first stands at `start`."""
+        if new_section:
+            self.cache.keep_recent_checkpoint()
+        if start + len(tokens) - self._checkpointed <= _RECENT_TOKENS:
+            return
+        # Templates trim the space at the end of a section, so only a place before visible text is safe.
+        vocabulary = self.reply.vocabulary
+        safe = [
+            position
+            for position, token in enumerate(tokens, start)
+            if vocabulary.pieces[token].strip() and token not in vocabulary.control_ids
+        ]
+        if safe and (self._undoes or safe[-1] == self.cache.length):
+            self.cache.checkpoint(safe[-1], Mark.RECENT)
+            self._checkpointed = safe[-1]
 
     def _token(self, token: int, origin: Origin, draw: Draw, at: int) -> Token:
         pieces = self.reply.vocabulary.pieces

@@ -135,7 +135,8 @@ def test_the_newest_entries_are_kept(tmp_path):
         for number in range(8):
             generate(backend, agent(number))
     with backend_for(lambda: tiny("llama"), tiny_card(), **settings) as backend:
-        assert all(generate(backend, agent(number)).tally.cached_tokens > 200 for number in (7, 6, 5))
+        cached = [generate(backend, agent(number)).tally.cached_tokens for number in (7, 6, 5, 0)]
+    assert [count > 200 for count in cached] == [True, True, True, False]
 
 
 def test_only_the_needed_blocks_are_read_and_not_on_the_engines_thread(tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
 """An agent's next turn prefills only what is new, whatever the template does to its history."""
 
 import json
-import time
+import threading
 from os.path import commonprefix
 
 import pytest
 
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.engine.next_turns import NextTurns
 from mlx_fill.server.values.conversation import Message
 from tests.support.cards import own_template, shared_text
 from tests.support.serving import backend_for, generate
@@ -109,7 +110,10 @@ def test_with_room_for_one_checkpoint_it_is_the_one_that_the_next_turn_needs(nam
     memory_gb = checkpoint_bytes * 3.3 / 0.84 / 1e9
     assert Model(module()).footprint.bytes_for(2000) + 3 * checkpoint_bytes > memory_gb * 1e9
     with backend_for(module, card, memory_gb=memory_gb) as backend:
-        for number in range(20 if "-" in name else 7):
+        first, _ = agent.turn(backend, 0)
+        # Only the second turn shows how much of a reply this client sends back.
+        assert agent.turn(backend, 1)[0].cached_tokens >= first.prompt_tokens - 64
+        for number in range(2, 20 if "-" in name else 7):
             tally, unchanged = agent.turn(backend, number)
             assert tally.cached_tokens >= unchanged - 64, f"turn {number}"
         assert tally.prompt_tokens > 1500
@@ -117,15 +121,21 @@ def test_with_room_for_one_checkpoint_it_is_the_one_that_the_next_turn_needs(nam
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
 @pytest.mark.parametrize("name", ["qwen-3.5", "forgetful"])
-def test_after_a_pause_the_next_turn_has_already_been_read(name, architecture):
+def test_after_a_pause_the_next_turn_has_already_been_read(name, architecture, monkeypatch):
+    read, note = threading.Event(), NextTurns.note
+
+    def noted(turns, request, entry):
+        if request.background and request.reply.finish and len(agent.messages) > 10:
+            read.set()
+        note(turns, request, entry)
+
+    monkeypatch.setattr(NextTurns, "note", noted)
     card = card_for(name)
     agent = Agent(card)
     with backend_for(lambda: Steered(tiny(architecture), card, agent.replies), card) as backend:
         for number in range(5):
             agent.turn(backend, number)
-        held, deadline = backend.load().cached_bytes, time.monotonic() + 30
-        while ((load := backend.load()).cached_bytes == held or load.running) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        assert read.wait(30)
         tally, unchanged = agent.turn(backend, 5)
     assert tally.prompt_tokens - unchanged > 300
     assert tally.prompt_tokens - tally.cached_tokens <= 64

@@ -52,3 +52,15 @@ def test_penalties_count_the_whole_reply_and_the_guesses_before_each_row_but_not
 def test_the_repetition_penalty_covers_the_prompt_as_in_transformers():
     sampler = Sampler(Sampling(repetition_penalty=2), [0], 3)
     assert sampler.adjust(mx.array([[4.0, -4.0, 4.0]]), [1], []).tolist() == [[2, -8, 4]]
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_a_drafter_that_scores_fewer_tokens_in_another_order_draws_what_the_model_draws(top_k):
+    sampler = Sampler(Sampling(1, top_k=top_k, seed=0), [0], 4)
+    ids = mx.tile(mx.array([2, 1]), (300, 1))
+    pairs = zip(
+        sampler.sample(mx.tile(LOGITS, (300, 1)), 0).tolist(),
+        sampler.sample(LOGITS[ids], 0, ids).tolist(),
+        strict=True,
+    )
+    assert {(drawn, drafted) for drawn, drafted in pairs if drawn in (1, 2)} == {(1, 1), (2, 2)}
