@@ -21,6 +21,7 @@ from mlx_fill.server.api.messages import writer as messages
 from mlx_fill.server.api.messages.request import MessagesRequest
 from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import CompactRequest, ResponsesRequest
+from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.api.service.posts import Posts
 from mlx_fill.server.api.service.service import Service
@@ -44,7 +45,7 @@ def create_app(backend: Backend, settings: HttpSettings) -> FastAPI:
     app.state.service = service = Service(backend, settings)
     posts = Posts(app, service)
     _add_model_routes(posts, backend)
-    _add_responses_routes(app, posts, Responses(backend))
+    _add_responses_routes(app, posts, Responses(backend, Store()))
     _add_status_routes(app, service)
     add_guards(app, settings)
     return app

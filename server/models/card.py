@@ -24,6 +24,7 @@ from mlx_fill.server.values.generation import Sampling
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
 _UNSTATED_CONTEXT = 32_768
+_UNSTATED_SAMPLING = {"top_k": 20, "top_p": 0.95}
 # Stands in where a model has none, so that probes find no markup. No request is rendered with it.
 _NO_TEMPLATE = "{# none #}{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -119,7 +120,7 @@ class ModelCard:
 
     def sampling(self, asked: Sampling) -> dict[str, Any]:
         """Values for the fields that a request left to the model."""
-        generation = self.generation or {}
+        generation = _UNSTATED_SAMPLING if self.generation is None else self.generation
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         defaults = {"temperature": 1.0} | {
             name: generation[name] for name in names if generation.get(name) is not None

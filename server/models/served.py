@@ -11,7 +11,7 @@ from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import Event
 from mlx_fill.parsers.message import collect
-from mlx_fill.server.engine.thread import Engine
+from mlx_fill.server.engine.thread import Runner
 from mlx_fill.server.models.card import ModelCard
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.context import context_of
@@ -26,7 +26,7 @@ from mlx_fill.server.values.input import Input
 
 
 class ModelBackend:
-    def __init__(self, card: ModelCard, engine: Engine, fill: Level) -> None:
+    def __init__(self, card: ModelCard, engine: Runner, fill: Level) -> None:
         self._card = card
         self._engine = engine
         self.name = card.name
@@ -50,7 +50,7 @@ class ModelBackend:
     @property
     def abandoned(self) -> bool:
         """Whether the engine's thread is stuck, so that only `os._exit` can end the process."""
-        return self._engine.abandoned
+        return bool(getattr(self._engine, "abandoned", False))
 
     def load(self) -> Load:
         return self._engine.load()

@@ -17,8 +17,8 @@ def fetch_weights(name: str, settings: Settings, leader: Leader | None) -> Calla
     load_drafter = fetch_drafter(name, folder, settings)
 
     def load() -> Weights:
-        module = loading.load_module(folder, code, sharded=leader is not None)
-        key = loading.fingerprint(folder, module, settings.kv_bits)
+        module = loading.load_module(folder, code, sharded=leader is not None, adapter=settings.adapter_path)
+        key = loading.fingerprint(folder, module, settings.kv_bits, adapter=settings.adapter_path)
         return Weights(module, key, load_drafter(module), leader.model if leader else Model)
 
     return load

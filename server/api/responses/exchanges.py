@@ -19,13 +19,13 @@ MOST_REPLY_TOKENS = 4096  # The room that a shortened prompt leaves, unless the 
 
 
 class Responses:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, store: Store) -> None:
         self._backend = backend
         self._reply_tokens = min(MOST_REPLY_TOKENS, backend.context_tokens // 8)
         self._fits = fitting.within(backend.context_tokens - self._reply_tokens, self._count)
         # Of the user's messages, beside a summary. At four characters a token, a quarter of the context.
         self._kept_characters = backend.context_tokens
-        self.store = Store()
+        self.store = store
 
     def exchange(self, request: ResponsesRequest, context: RequestContext) -> Exchange:
         history = history_of(request, self.store)

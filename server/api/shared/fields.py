@@ -105,6 +105,7 @@ class Only:
 class Generating(Body):
     """What every dialect may say about sampling."""
 
+    model: str = ""
     stream: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
