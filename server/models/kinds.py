@@ -29,7 +29,7 @@ def kind_of(folder: Path) -> Kind:
         return Kind.ADAPTER
     config = read_json(folder / "config.json")
     model_type = str(config.get("model_type", ""))
-    name = _own_name(folder) if model_type == _TOLD_BY_NAME else ""
+    name = own_name(folder) if model_type == _TOLD_BY_NAME else ""
     if _scores_pairs(folder, config):
         return Kind.RERANK
     if (folder / "modules.json").is_file() or (folder / "1_Pooling").is_dir():
@@ -52,7 +52,7 @@ def _scores_pairs(folder: Path, config: dict[str, Any]) -> bool:
     return is_classifier(config) or (saved.is_file() and read_json(saved).get("model_type") == "CrossEncoder")
 
 
-def _own_name(folder: Path) -> str:
+def own_name(folder: Path) -> str:
     """Without the publisher. The hub cache has a model in `models--PUBLISHER--NAME/snapshots/HASH`."""
     folder = folder.absolute()
     if folder.parent.name == "snapshots":
