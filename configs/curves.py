@@ -25,6 +25,9 @@ MAC_CURVES: Mapping[str, Curve] = MappingProxyType(
         ),
     }
 )
+# Assumed: a drafted token's cost in single steps. A head's layer and its part of the LM head are 3% of
+# Qwen3.8-27B's weights and 7% of Qwen3.5-4B's, and reading the token stops the device for a moment.
+DRAFT_PRICE = 0.08
 
 
 def cost_of(curve: Curve, width: int) -> float:

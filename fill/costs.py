@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Protocol
 
-from mlx_fill.configs.curves import Curve, cost_of
+from mlx_fill.configs.curves import DRAFT_PRICE, Curve, cost_of
 
 # 33 is its own point because Metal's matrix kernels work in tiles of 32 rows.
 WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64)
@@ -21,6 +21,9 @@ class Costs(Protocol):
 
     def observe(self, width: int, context: int, seconds: float) -> None: ...
 
+    def draft_price(self, seconds: float, context: int) -> float:
+        """In single steps, of a drafted token that took this long."""
+
 
 class FixedCosts:
     def __init__(self, curve: Curve) -> None:
@@ -31,6 +34,9 @@ class FixedCosts:
 
     def observe(self, width: int, context: int, seconds: float) -> None:
         """A given curve does not follow this machine."""
+
+    def draft_price(self, seconds: float, context: int) -> float:
+        return DRAFT_PRICE
 
 
 class MeasuredCosts:
@@ -50,6 +56,9 @@ class MeasuredCosts:
             if own not in self._curves:
                 self._curves[own] = _LearnedCurve(list(self._nearest(own).seconds))
             self._curves[own].observe(width, seconds)
+
+    def draft_price(self, seconds: float, context: int) -> float:
+        return seconds / cost_of(self.curve(context), 1)
 
     def _nearest(self, wanted: int) -> "_LearnedCurve":
         return self._curves[min(self._curves, key=lambda known: abs(known - wanted))]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 from mlx_fill.configs.lru import Lru
-from mlx_fill.fill.guess import Appetite, Context, Ended, Guess
+from mlx_fill.fill.guess import Appetite, Context, Draft, Ended, Guess
 from mlx_fill.fill.guesser import Guesser
 from mlx_fill.fill.guessers import Guessers
 from mlx_fill.fill.habits import Habits
@@ -69,6 +69,13 @@ class Filler:
             [*[_ROW_CHANCE] * count, *guess.chances[rest]],
             [*["row"] * count, *guess.sources[rest]],
         )
+
+    def draft_chances(self, depth: int) -> list[float]:
+        """Of each token that a drafter would write, if those before it are right."""
+        return self._guesser.joiner.outlook(depth) if self._guesser else []
+
+    def join(self, draft: Draft, proposed: Guess) -> Guess:
+        return self._guesser.joiner.join(draft, proposed) if self._guesser else proposed
 
     def finish(self, events: Sequence[Event]) -> None:
         if self._guesser:

@@ -62,6 +62,14 @@ class Source(Protocol):
     def finish(self, events: Sequence[Event]) -> None: ...
 
 
+class Draft(NamedTuple):
+    """Tokens that a drafter has written, each with the probability that the drafter itself gave it."""
+
+    tokens: Sequence[int]
+    confidences: Sequence[float]
+    source: str
+
+
 @dataclass(frozen=True, slots=True)
 class Guess:
     """Tokens to verify, each with its chance of being right if those before it are."""

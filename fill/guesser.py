@@ -6,7 +6,9 @@ from itertools import accumulate
 from operator import mul
 
 from mlx_fill.fill.calls import CallSource
+from mlx_fill.fill.counts import Counts
 from mlx_fill.fill.guess import Appetite, Ended, Guess, Source
+from mlx_fill.fill.joining import Joiner
 from mlx_fill.fill.odds import Odds
 from mlx_fill.fill.offer import Offer
 from mlx_fill.fill.vocabulary import Vocabulary
@@ -26,8 +28,15 @@ class Guesser:
     """Guesses are optional, so a source that raises is dropped, and the reply goes on without it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, odds: Odds, copiers: Sequence[Source], calls: CallSource | None
+        self,
+        vocabulary: Vocabulary,
+        odds: Odds,
+        copiers: Sequence[Source],
+        calls: CallSource | None,
+        counts: Counts | None = None,
     ) -> None:
+        """`counts` is the copier, if any, that can also go on after a drafter's tokens."""
+        self.joiner = Joiner(odds, counts)
         self._vocabulary = vocabulary
         self._odds = odds
         self._sources = [*copiers, calls] if calls else copiers
@@ -42,6 +51,7 @@ class Guesser:
         """Offers are scored whether or not they were verified, so learning costs no width."""
         piece = self._vocabulary.pieces[token]
         self._written += piece
+        self.joiner.advance(token)
         self._recent = [*self._recent, piece][-_CONTEXT_TOKENS:]
         if offers := [*self._holding.values(), *self._fresh]:
             right = [offer for offer in offers if offer.score(token, piece)]

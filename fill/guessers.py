@@ -29,7 +29,7 @@ class Guessers:
     def start(self, context: Context, skeletons: Skeletons | None, habits: Habits | None) -> Guesser:
         """`skeletons` and `habits` are those of the request's tools, if it has any."""
         copiers: list[Source] = []
-        calls, prediction = None, context.prediction[:_PREDICTION_CHARS]
+        counts, calls, prediction = None, None, context.prediction[:_PREDICTION_CHARS]
         with _optional("the prompt's text"):
             prompts = self._library.read(context.passages, escapes=bool(skeletons and skeletons.escapes))
             counts = Counts(self._vocabulary, self._library, prompts, prediction)
@@ -41,7 +41,7 @@ class Guessers:
                 copiers.append(Rewrite(prediction, "prediction", 0.9))
             elif not calls and (block := _code_block(context.focus)):
                 copiers.append(Rewrite(block, "echo", 0.4))
-        return Guesser(self._vocabulary, self._odds, copiers, calls)
+        return Guesser(self._vocabulary, self._odds, copiers, calls, counts)
 
 
 @contextmanager

@@ -30,11 +30,6 @@ def cheapest_width(known_tokens: int, curve: Curve) -> int:
     return min([known_tokens, *(width for width, _ in curve if width < known_tokens)], key=cost)
 
 
-def promise(guess: Guess) -> float:
-    """The most tokens that a part of the guess is expected to give, less the price of making it."""
-    return max(accumulate((chance - guess.price for chance in accumulate(guess.chances, mul)), initial=0.0))
-
-
 def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> list[int]:
     """How much of each sequence's guess to verify, for the most expected tokens in a unit of time.
 

@@ -1,6 +1,6 @@
 """Replays recorded conversations through the real server on a scripted model. Imports MLX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
@@ -9,14 +9,13 @@ from tqdm import tqdm
 from mlx_fill.configs.curves import MAC_CURVES
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
-from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.background import serving
 from mlx_fill.server.cli.timing import report
 from mlx_fill.server.cli.timing.client import Answer, Client, Server
 from mlx_fill.server.cli.timing.runs import Outcome, Run, Turn, compare
 from mlx_fill.server.engine.assembly import Weights
-from mlx_fill.server.engine.model.scripted import Script, ScriptedModel, by_prompt
+from mlx_fill.server.engine.model.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine
 from mlx_fill.server.models.card import ModelCard
 from mlx_fill.server.models.hub import locate
@@ -26,11 +25,15 @@ from mlx_fill.server.models.startup import default_model
 _SPARE_TOKENS = 64  # A reply that has left its script still ends.
 
 
-def replay(model: str, runs: Sequence[Run], curves: Sequence[str]) -> str:
+Equip = Callable[[ScriptedModel], Weights]
+
+
+def replay(model: str, runs: Sequence[Run], curves: Sequence[str], equip: Equip = Weights) -> str:
+    """`equip` may give the scripted model a drafter."""
     model = model or default_model()
     card = ModelCard.read(model, locate(model, weights=False, code=False), Settings())
     with ExitStack() as stack:
-        player = _Player(card, curves, stack)
+        player = _Player(card, curves, equip, stack)
         turns = (turn for run in runs for turn in run.turns())
         progress = stack.enter_context(
             tqdm(turns, "Replaying", sum(map(len, runs)), unit="turn", leave=False, mininterval=1)
@@ -51,14 +54,15 @@ def replay(model: str, runs: Sequence[Run], curves: Sequence[str]) -> str:
 class _Player:
     """Has a server for each curve, since the planner's choices depend on it."""
 
-    def __init__(self, card: ModelCard, curves: Sequence[str], stack: ExitStack) -> None:
+    def __init__(self, card: ModelCard, curves: Sequence[str], equip: Equip, stack: ExitStack) -> None:
         self._card = card
         self._vocabulary = card.vocabulary()
         self._replies: dict[str, str] = {}
-        self._clients = {
-            curve: stack.enter_context(_served(card, self._vocabulary, by_prompt(self._replies), curve))
-            for curve in curves
-        }
+
+        def load() -> Weights:
+            return equip(ScriptedModel(self._vocabulary, by_prompt(self._replies)))
+
+        self._clients = {curve: stack.enter_context(_served(card, load, curve)) for curve in curves}
         self.answers: dict[str, list[Answer]] = {curve: [] for curve in curves}
 
     def play(self, turn: Turn) -> tuple[Outcome, str]:
@@ -86,9 +90,9 @@ class _Player:
 
 
 @contextmanager
-def _served(card: ModelCard, vocabulary: Vocabulary, script: Script, curve: str) -> Iterator[Client]:
+def _served(card: ModelCard, load: Callable[[], Weights], curve: str) -> Iterator[Client]:
     settings = Settings.model_validate({"port": 0, "cost_curve": curve})
-    engine = Engine(lambda: Weights(ScriptedModel(vocabulary, script)), settings)
+    engine = Engine(load, settings)
     with (
         closing(ModelBackend(card, engine, settings.fill)) as backend,
         serving(backend, settings) as (url, _),

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Literal
 
-from mlx_fill.fill.guess import Appetite, Guess
+from mlx_fill.fill.guess import Appetite, Draft, Guess
+from mlx_fill.fill.guesser import MAX_WIDTH
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import CallEnd, Event, Section
 from mlx_fill.server.reply.constraint import Piece
@@ -28,6 +29,7 @@ class Reply:
         self._events: list[Event] = []
         self._tokens: list[Token] = []
         self._called = False
+        self._drafter = ""  # The source that drafts for this reply, once it has.
 
     @property
     def room(self) -> int:
@@ -39,6 +41,12 @@ class Reply:
 
     def propose(self, appetite: Appetite) -> Guess:
         return self.job.filler.propose(self.position, appetite, self._expected).cut(max(self.room - 1, 0))
+
+    def join(self, draft: Draft, proposed: Guess) -> Guess:
+        """Drafted tokens count as guessed whether or not a pass checks them, since they were paid for."""
+        self._drafter = draft.source
+        self.tally.guessed[draft.source] = self.tally.guessed.get(draft.source, 0) + len(draft.tokens)
+        return self.job.filler.join(draft, proposed).cut(min(self.room, MAX_WIDTH) - 1)
 
     def write(self, token: Token) -> None:
         self.written.append(token.id)
@@ -74,7 +82,7 @@ class Reply:
         """`origins` are those of the tokens that were written in the guess's place."""
         guessed, accepted = self.tally.guessed, self.tally.accepted
         for source, origin in zip_longest(guess.sources, origins[: len(guess.sources)]):
-            if origin != "asserted":
+            if origin != "asserted" and source != self._drafter:
                 guessed[source] = guessed.get(source, 0) + 1
             if origin == "guessed":
                 accepted[source] = accepted.get(source, 0) + 1

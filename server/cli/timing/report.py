@@ -10,7 +10,7 @@ from statistics import median
 
 import psutil
 
-from mlx_fill.configs.curves import Curve, cost_of
+from mlx_fill.configs.curves import DRAFT_PRICE, Curve, cost_of
 from mlx_fill.server.cli.timing.client import Answer, Json
 from mlx_fill.server.cli.timing.runs import Outcome
 from mlx_fill.server.cli.timing.workloads import Round
@@ -18,6 +18,7 @@ from mlx_fill.server.cli.timing.workloads import Round
 Results = Mapping[str, Sequence[Sequence[Round]]]  # Workload -> each server's rounds.
 
 _WIDTHS = {1: "1", 4: "2-4", 8: "5-8", 16: "9-16", 32: "17-32", 64: "33-64", 1 << 30: "65+"}
+_DRAFTERS = ("head", "draft")  # The sources whose tokens cost time to make.
 _LISTED = 10  # Turns shown for each outcome that needs a look.
 
 
@@ -114,7 +115,7 @@ def outcomes(turns: Sequence[tuple[str, Outcome, str]]) -> str:
 
 
 def estimates(played: Mapping[str, tuple[Sequence[Answer], Curve]], title: str) -> str:
-    """Plain decoding's cost over that of the passes that were run. Writing leaves out prefill."""
+    """Plain decoding's cost over that of the passes and drafts that were run. Writing leaves out prefill."""
     rows = []
     for name, (own, curve) in played.items():
         prefill = plain = filled = 0.0
@@ -122,6 +123,8 @@ def estimates(played: Mapping[str, tuple[Sequence[Answer], Curve]], title: str) 
             fresh = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
             prefill += cost_of(curve, fresh) - cost_of(curve, 1)  # Its last pass also gives the first token.
             plain += usage["completion_tokens"] * cost_of(curve, 1)
+            sources = usage["fill_details"]["sources"]
+            filled += DRAFT_PRICE * sum(sources[name]["guessed"] for name in _DRAFTERS if name in sources)
             filled += sum(
                 n * cost_of(curve, int(w)) for w, n in usage["fill_details"]["passes_by_width"].items()
             )

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _PATTERN = "mlx-fill-*"
+_ABANDONED_SECONDS = 600  # A file that is being written changes far more often.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,10 @@ class Folder:
             self._make()
             tempfile.TemporaryFile(dir=path).close()
             for leftover in path.glob(_PATTERN + ".part"):
-                leftover.unlink()
+                with suppress(FileNotFoundError):  # Another model may be writing it at this moment.
+                    is_own = leftover.name.startswith(self._prefix)
+                    if is_own or time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                        leftover.unlink()
         except OSError as error:
             raise UserError(f"Cannot use {path} as the cache folder: {error.strerror}.") from error
         for prefix in {self._prefix, *(f"mlx-fill-v1-{key}-" for key in fingerprint.of_format_1)}:

@@ -1,6 +1,7 @@
 """Guesses change no token, on every kind of cache."""
 
 import random
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -8,6 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_fill.fill.guess import Guess
 from mlx_fill.server.engine.cache.cache import Cache
+from mlx_fill.server.engine.draft.making import DraftWeights
 from mlx_fill.server.engine.model.model import Model
 from mlx_fill.server.engine.stock.states import trims
 from mlx_fill.server.reply.reply import Reply
@@ -116,15 +118,14 @@ def test_an_architecture_that_cannot_be_packed_runs_its_sequences_alone():
 
 @pytest.mark.parametrize("sampling", ["greedy", "seeded"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5", "gpt_oss"])
-def test_a_draft_model_changes_no_token(architecture, sampling, monkeypatch):
+def test_a_draft_model_changes_no_token(architecture, sampling):
     expected = plain(architecture, sampling)
-    monkeypatch.setattr("mlx_fill.server.engine.draft.small_model.SmallModel._price", lambda _: 0.01)
 
     def near_twin():
         module = tiny(architecture)
         head = getattr(module, "language_model", module).lm_head
         head.weight += 0.05 * mx.random.normal(head.weight.shape, key=mx.random.key(1))
-        return module
+        return DraftWeights(module, "twin")
 
     with backend_for(lambda: tiny(architecture), tiny_card(), near_twin) as backend:
         drafted = generate(backend, question(sampling))
@@ -132,9 +133,17 @@ def test_a_draft_model_changes_no_token(architecture, sampling, monkeypatch):
     assert 5 < drafted.tally.accepted["draft"] < drafted.tally.guessed["draft"]
 
 
-def test_a_draft_model_that_is_always_wrong_is_dropped(monkeypatch):
-    monkeypatch.setattr("mlx_fill.server.engine.draft.small_model.SmallModel._price", lambda _: 0.3)
-    with backend_for(lambda: tiny("llama"), tiny_card(), lambda: tiny("llama", seed=1)) as backend:
-        first, second = (generate(backend, question("greedy")) for _ in range(2))
-    assert 0 < first.tally.guessed["draft"] < 20
-    assert "draft" not in second.tally.guessed
+def test_a_drafter_that_is_always_wrong_is_dropped_and_the_log_says_so(caplog):
+    caplog.set_level("INFO")
+    stranger = lambda: DraftWeights(tiny("llama", seed=1), "stranger")  # noqa: E731
+    with backend_for(lambda: tiny("llama"), tiny_card(), stranger) as backend:
+        generations = [
+            generate(
+                backend,
+                ask("Go.", max_tokens=70, sampling=replace(SAMPLINGS["seeded"], temperature=0.1, seed=n)),
+            )
+            for n in range(3)
+        ]
+    assert generations[0].tally.guessed["draft"] > 5
+    assert generations[-1].tally.guessed["draft"] <= 3
+    assert caplog.text.count("Drafting does not pay here") == 1

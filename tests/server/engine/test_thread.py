@@ -12,6 +12,7 @@ import pytest
 
 from mlx_fill.fill.guess import Guess
 from mlx_fill.parsers import Parser
+from mlx_fill.server.engine.draft.making import DraftWeights
 from mlx_fill.server.engine.model.model import Model
 from mlx_fill.server.engine.step.sampler import Sampler
 from mlx_fill.server.engine.step.sequence import Sequence
@@ -149,7 +150,9 @@ def test_a_closed_model_gives_its_memory_back(architecture):
     gc.collect()
     mx.clear_cache()
     before = mx.get_active_memory()
-    with backend_for(lambda: tiny(architecture), tiny_card(), lambda: tiny(architecture)) as backend:
+    with backend_for(
+        lambda: tiny(architecture), tiny_card(), lambda: DraftWeights(tiny(architecture), "twin")
+    ) as backend:
         for generation in [Generation(backend, ask(f"Go {n}.", max_tokens=60)) for n in range(2)]:
             generation.wait()
         loaded = mx.get_active_memory()
