@@ -47,6 +47,10 @@ def is_classifier(config: dict[str, Any]) -> bool:
     return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
 
 
+def label_count(config: dict[str, Any]) -> int:
+    return len(config.get("id2label") or ()) or int(config.get("num_labels", 1))
+
+
 def _scores_pairs(folder: Path, config: dict[str, Any]) -> bool:
     saved = folder / "config_sentence_transformers.json"
     return is_classifier(config) or (saved.is_file() and read_json(saved).get("model_type") == "CrossEncoder")

@@ -25,6 +25,8 @@ def load_family(folder: Path, readout: Readout) -> nn.Module:
     model_type, served = config.get("model_type"), _MODEL_TYPES[type(readout)]
     if model_type not in served:
         raise ValueError(f"its type is {model_type!r}, and the types served are {', '.join(served)}")
+    if not any(folder.glob("*.safetensors")):
+        raise ValueError("it has no weights in the safetensors format")
     with tempfile.TemporaryDirectory() as name:
         # The loader takes in the weights of every subfolder, and only Gemma's class has a place for them.
         for path in folder.absolute().iterdir():

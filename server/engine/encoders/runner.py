@@ -5,9 +5,10 @@ one pass of a large one, not for all of it.
 """
 
 import gc
+import queue
 import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 
 import mlx.core as mx
@@ -19,15 +20,23 @@ from mlx_fill.server.values.retrieval import Floats
 
 _MOST_IDLE_BUFFER_BYTES = 2**29
 
+_Pass = tuple[PaddedTexts, Future[Floats]]
+
 
 class EncoderRunner:
     def __init__(self, folder: Path, readout: Readout) -> None:
         """Returns once the model has run a pass. Raises whatever loading or that pass raised."""
-        self._thread = ThreadPoolExecutor(1, "encoder")
-        self._lock = threading.Lock()  # So that nothing is queued behind the release.
+        self._inbox: queue.SimpleQueue[_Pass | None] = queue.SimpleQueue()  # None ends the thread.
+        self._lock = threading.Lock()  # So that no pass is queued behind that None.
         self._open = True
+        loaded: Future[int] = Future()
+        # A daemon, because MLX aborts the process if a thread that has used it ends while Python exits.
+        self._thread = threading.Thread(
+            target=self._main, args=(folder, readout, loaded), name="encoder", daemon=True
+        )
+        self._thread.start()
         try:
-            self.weight_bytes = self._thread.submit(self._load, folder, readout).result()
+            self.weight_bytes = loaded.result()
             self.width: int = self._pass(pad([TokenizedText(np.zeros(2, np.int32))])).shape[1]
         except BaseException:
             self.close()
@@ -47,34 +56,41 @@ class EncoderRunner:
     def close(self) -> None:
         """Returns once the model's memory is given back."""
         with self._lock:
-            if self._open:
-                self._open = False
-                self._thread.submit(self._release)
-        self._thread.shutdown()
+            self._open = False
+            self._inbox.put(None)
+        self._thread.join()
 
     def _pass(self, texts: PaddedTexts) -> Floats:
+        result: Future[Floats] = Future()
         with self._lock:
             if not self._open:
                 raise CancelledError
-            result = self._thread.submit(self._compute, texts)
+            self._inbox.put((texts, result))
         return result.result()
 
-    def _load(self, folder: Path, readout: Readout) -> int:
-        from mlx_fill.server.engine.encoders.network import Network  # It needs the optional mlx-vlm.
-
-        self._network = Network(folder, readout)
-        return self._network.weight_bytes
-
-    def _compute(self, texts: PaddedTexts) -> Floats:
-        values = self._network.run(texts)
-        # Passes differ in shape, so MLX reuses few of the buffers that it keeps.
-        if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
-            mx.clear_cache()
-        return values
-
-    def _release(self) -> None:
-        vars(self).pop("_network", None)
+    def _main(self, folder: Path, readout: Readout, loaded: Future[int]) -> None:
+        self._serve(folder, readout, loaded)
         mx.synchronize()
         gc.collect()
         mx.clear_cache()
         mx.clear_streams()
+
+    def _serve(self, folder: Path, readout: Readout, loaded: Future[int]) -> None:
+        """Only this frame holds the weights."""
+        try:
+            from mlx_fill.server.engine.encoders.network import Network  # It needs the optional mlx-vlm.
+
+            network = Network(folder, readout)
+        except Exception as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(network.weight_bytes)
+        while item := self._inbox.get():
+            texts, result = item
+            try:
+                result.set_result(network.run(texts))
+            except Exception as error:
+                result.set_exception(error)
+            # Passes differ in shape, so MLX reuses few of the buffers that it keeps.
+            if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
+                mx.clear_cache()

@@ -13,7 +13,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_json
 from mlx_fill.server.engine.encoders.readouts import Classified, Judged, Readout
 from mlx_fill.server.engine.encoders.runner import EncoderRunner
-from mlx_fill.server.models.kinds import Kind, is_classifier, kind_of
+from mlx_fill.server.models.kinds import Kind, is_classifier, kind_of, label_count
 from mlx_fill.server.models.retrieval import framing
 from mlx_fill.server.models.retrieval.recipe import Recipe, read_max_tokens, read_recipe
 from mlx_fill.server.values.conversation import RequestError
@@ -55,7 +55,7 @@ class Retriever:
             self._recipe = read_recipe(folder, config)
             readout, self._frame = self._recipe.readout, framing.tokenizer_frame(tokenizer, pair=False)
         elif is_classifier(config):
-            if (labels := len(config.get("id2label") or "1")) != 1:
+            if (labels := label_count(config)) != 1:
                 raise ValueError(f"it is a classifier with {labels} labels, and a reranker has one")
             readout, self._frame = Classified(), framing.tokenizer_frame(tokenizer, pair=True)
         else:

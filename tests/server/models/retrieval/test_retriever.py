@@ -94,7 +94,7 @@ def test_a_marker_in_a_document_stays_text(tmp_path, name, marker):
     ("name", "spoil", "message"),
     [
         ("bert", lambda folder: change_config(folder, model_type="mpnet"), "'mpnet', and the types served"),
-        ("bert", lambda folder: (folder / "model.safetensors").unlink(), "No safetensors"),
+        ("bert", lambda folder: (folder / "model.safetensors").unlink(), "no weights"),
         ("bert", lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load"),
         ("bert", lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
         (
