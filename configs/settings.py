@@ -1,13 +1,22 @@
 """Every setting of `mlx-fill serve`, declared once. Each is a flag, an MLX_FILL_* variable and a TOML key."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from mlx_fill.configs.http import HttpSettings
+from mlx_fill.configs.http import HttpSettings, Names
 
 HostsBackend = Literal["ring", "jaccl", "jaccl-ring"]
+
+
+def _from_json(value: object) -> object:
+    """A flag or a variable holds JSON where the file has a table."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
 
 
 class ModelSettings(BaseModel):
@@ -29,7 +38,9 @@ class EngineSettings(BaseModel):
     )
     fill: Literal["off", "strict", "all"] = Field("all", description="which known tokens skip their own pass")
     draft_model: str | None = Field(
-        None, description="a small model with the same vocabulary, to guess prose"
+        None,
+        description="a draft head's folder or id, a small model with the same vocabulary, or none "
+        "(default: the model's own head)",
     )
     cost_curve: Literal["m2-pro", "m4-pro"] | None = Field(
         None,
@@ -43,15 +54,48 @@ class EngineSettings(BaseModel):
     stall_seconds: float = Field(
         30, gt=0, description="how long the engine may make no progress before the server exits"
     )
-    memory_gb: float | None = Field(None, gt=0, description="memory for caches (default: from the device)")
+    memory_gb: float | None = Field(
+        None, gt=0, description="memory for a model's caches (default: from the device)"
+    )
     wired_gb: float | None = Field(
         None, ge=0, description="memory to keep wired on Metal (default: weights and caches)"
+    )
+    idle_seconds: float | None = Field(
+        None, ge=0, description="unload a model after this long without a request (default, or 0: never)"
     )
     kv_bits: int | None = Field(
         None, ge=4, le=8, multiple_of=4, description="quantise KV caches to 4 or 8 bits"
     )
     cache_dir: Path | None = Field(None, description="a folder that keeps prompt caches across restarts")
     cache_dir_gb: float = Field(10, gt=0, description="the most that the cache folder may hold")
+
+
+class DefaultSettings(BaseModel):
+    """For requests that have no value of their own."""
+
+    temperature: float | None = Field(None, ge=0, le=2, description="a default for requests")
+    top_p: float | None = Field(None, gt=0, le=1, description="a default for requests")
+    top_k: int | None = Field(None, ge=0, lt=2**31, description="a default for requests; 0 switches it off")
+    min_p: float | None = Field(None, ge=0, le=1, description="a default for requests")
+    max_tokens: int | None = Field(
+        None, ge=1, description="the longest reply to a request that sets no limit"
+    )
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = Field(
+        None, description="a default for requests; none switches thinking off"
+    )
+    chat_template_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(_from_json)] = Field(
+        None, description="default variables for the chat template, as a JSON object"
+    )
+    context_tokens: int | None = Field(
+        None, ge=2, description="limit a prompt and its reply to this many tokens (default: what fits)"
+    )
+
+
+class ModelTable(DefaultSettings, EngineSettings, ModelSettings):
+    """`[models.NAME]` in the file. Whatever it leaves out is as for the whole server."""
+
+    aliases: Names = ()
+    pin: bool = False
 
 
 class ClusterSettings(BaseModel):
@@ -63,5 +107,17 @@ class ClusterSettings(BaseModel):
     )
 
 
-class Settings(HttpSettings, ClusterSettings, EngineSettings, ModelSettings):
-    pass
+class Settings(HttpSettings, ClusterSettings, DefaultSettings, EngineSettings, ModelSettings):
+    total_memory_gb: float | None = Field(
+        None, gt=0, description="memory for all models' weights and caches (default: the device's)"
+    )
+    # Without a description, a setting has no flag and no variable.
+    more_models: tuple[str, ...] = ()
+    models: dict[str, ModelTable] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_models(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(names := values.get("model"), list):
+            return values | {"model": next(iter(names), None), "more_models": names[1:]}
+        return values

@@ -2,10 +2,13 @@
 
 import argparse
 import os
+from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_toml
@@ -16,7 +19,7 @@ _PREFIX = "MLX_FILL_"
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[BaseModel]) -> None:
-    for name, field in kind.model_fields.items():
+    for name, field in _with_flags(kind).items():
         words = [
             arg
             for part in (field.annotation, *get_args(field.annotation))
@@ -25,7 +28,10 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[BaseModel]) -> None:
         ]
         shown = "" if field.default in (None, False, ()) else f" (default: {field.default})"
         options: dict[str, Any] = {"help": f"{field.description}{shown}", "default": None}
-        if name == "model":
+        if name == "model" and "more_models" in kind.model_fields:
+            options["help"] += ". The first is the default, and the others load when a request names them"
+            parser.add_argument(name, nargs="*", metavar="MODEL", **options)
+        elif name == "model":
             parser.add_argument(name, nargs="?", metavar="MODEL", **options)
         elif field.annotation is bool:
             parser.add_argument(_flag(name), action="store_true", **options)
@@ -39,21 +45,53 @@ def gather(kind: type[S], args: argparse.Namespace) -> S:
     if "config" in args and (file := args.config or os.environ.get(_PREFIX + "CONFIG")):
         for key, value in read_toml(Path(file)).items():
             name = key.replace("-", "_")
-            values[name], origins[name] = value, f"{file}: {key}"
-    for name in kind.model_fields:
+            values[name], origins[name] = _tables(value) if name == "models" else value, f"{file}: {key}"
+    for name in _with_flags(kind):
         variable = _PREFIX + name.upper()
         for origin, value in (
             (variable, os.environ.get(variable) or None),
             (_flag(name), getattr(args, name)),
         ):
-            if value is not None:
+            if value not in (None, []):
                 values[name], origins[name] = value, origin
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         mistake = error.errors()[0]
         message = "unknown setting" if mistake["type"] == "extra_forbidden" else mistake["msg"]
-        raise UserError(f"{origins[str(mistake['loc'][0])]}: {message}") from None
+        name, *inner = map(str, mistake["loc"])
+        origin = origins.get(name) or origins["model"]  # A list of models is split before it is checked.
+        place = ".".join([origin, *inner]) if name == "models" else origin
+        hint = (
+            " (a model's name that has a dot or a slash needs quotes)"
+            if len(inner) > 1 and isinstance(mistake["input"], dict)
+            else ""
+        )
+        raise UserError(f"{place}: {message.removeprefix('Value error, ')}{hint}") from None
+
+
+def unknown_variables(kind: type[BaseModel]) -> Iterator[str]:
+    """A warning for each variable that looks like a setting and is none."""
+    known = [_PREFIX + name.upper() for name in ("config", *_with_flags(kind))]
+    for variable in sorted(os.environ):
+        if variable.startswith(_PREFIX) and variable not in known:
+            near = get_close_matches(variable, known, n=1, cutoff=0.85)
+            yield f"{variable} is not a setting, and is ignored." + "".join(
+                f" Is it {name}?" for name in near
+            )
+
+
+def _with_flags(kind: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {name: field for name, field in kind.model_fields.items() if field.description}
+
+
+def _tables(tables: Any) -> Any:
+    """Keys may be spelled as flags are, in a model's table as outside it."""
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        return tables
+    return {
+        name: {key.replace("-", "_"): value for key, value in table.items()} for name, table in tables.items()
+    }
 
 
 def _flag(name: str) -> str:

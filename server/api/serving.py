@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from collections.abc import Callable
 from types import FrameType
@@ -12,9 +13,12 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.app import create_app
 from mlx_fill.server.api.http.callers import is_loopback
-from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.http.connection import Connection
 from mlx_fill.server.api.service.delivery import FAREWELL_SECONDS
+from mlx_fill.server.api.service.models import Models
 from mlx_fill.server.api.service.service import Service
+
+log = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so that they never reuse one that is closing.
 KEEP_ALIVE_SECONDS = 120
@@ -43,24 +47,24 @@ def base_url(sock: socket.socket) -> str:
 
 
 def serve(
-    backend: Backend, settings: HttpSettings, sock: socket.socket, on_ready: Callable[[str], None]
+    models: Models, settings: HttpSettings, sock: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
-    """Returns after a signal, or once the backend is no longer healthy. The base URL ends in /v1."""
-    HttpServer(backend, settings, lambda: on_ready(base_url(sock))).run([sock])
+    """Returns after a signal, or once the models are no longer healthy. The base URL ends in /v1."""
+    HttpServer(models, settings, lambda: on_ready(base_url(sock))).run([sock])
 
 
 class HttpServer(uvicorn.Server):
     """Off the main thread, where no signal arrives, set `should_exit` to stop it."""
 
-    def __init__(self, backend: Backend, settings: HttpSettings, on_ready: Callable[[], None]) -> None:
-        app = create_app(backend, settings)
+    def __init__(self, models: Models, settings: HttpSettings, on_ready: Callable[[], None]) -> None:
+        app = create_app(models, settings)
         config = uvicorn.Config(
             app,
             log_config=None,
             log_level="warning",
             access_log=False,
             lifespan="off",
-            http="h11",  # It bounds the size of headers.
+            http=Connection,  # Of h11, which bounds the size of headers.
             ws="none",
             proxy_headers=False,
             server_header=False,
@@ -77,7 +81,7 @@ class HttpServer(uvicorn.Server):
         self._on_ready()
 
     async def on_tick(self, counter: int) -> bool:
-        if not self._service.backend.healthy():
+        if not self._service.models.healthy():
             await asyncio.sleep(_UNHEALTHY_SECONDS)
             return True
         return await super().on_tick(counter)
@@ -87,6 +91,11 @@ class HttpServer(uvicorn.Server):
         self._hurried, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := self._service.open_requests:
+            seconds = self._service.settings.drain_seconds
+            log.info(
+                "Finishing open requests (%d) for up to %g s. Press Ctrl-C again to quit now.", count, seconds
+            )
         drain = asyncio.create_task(self._drain())
         await super().shutdown(sockets)
         drain.cancel()
@@ -96,5 +105,5 @@ class HttpServer(uvicorn.Server):
         deadline = loop.time() + self._service.settings.drain_seconds
         while True:
             await asyncio.sleep(0.05)
-            if self._hurried or loop.time() >= deadline or not self._service.backend.healthy():
+            if self._hurried or loop.time() >= deadline or not self._service.models.healthy():
                 self._service.end_open_requests()

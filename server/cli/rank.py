@@ -8,6 +8,7 @@ import threading
 import traceback
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.lineup import lineup
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.cli.serve import serve_here
 from mlx_fill.server.engine.cluster.launch import STOP
@@ -28,8 +29,10 @@ def run(address: str, backend: str) -> None:
         threading.Thread(target=_relay_stops, daemon=True).start()
         serve_here(settings, ranks.Leader(address))
         return
+    [offer] = lineup(settings, default_model())
+    settings = offer.settings
     follower, code = ranks.Follower(address), settings.trust_remote_code
-    folder = locate(settings.model or default_model(), weights=True, code=code)
+    folder = locate(offer.source, weights=True, code=code)
     model = ranks.ShardedModel(loading.load_module(folder, code, sharded=True), settings.kv_bits)
     loading.claim_memory(settings)
     follower.follow(model)

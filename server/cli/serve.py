@@ -1,7 +1,6 @@
-"""`mlx-fill serve`: load a model and answer requests."""
+"""`mlx-fill serve`: load models and answer requests."""
 
 import argparse
-import json
 import logging
 import os
 import signal
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
-from mlx_fill.configs.sources import add_flags, gather
+from mlx_fill.configs.sources import add_flags, gather, unknown_variables
 from mlx_fill.server.engine.cluster.launch import launch
 from mlx_fill.server.engine.model.blas import load_openblas
 
@@ -28,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = gather(Settings, args)
+    for warning in unknown_variables(Settings):
+        print(f"mlx-fill: warning: {warning}", file=sys.stderr)
     if settings.hosts:
         launch(settings)
     else:
@@ -43,20 +44,14 @@ def serve_here(settings: Settings, leader: "Leader | None" = None) -> None:
 
     with bind(settings) as sock:
         load_openblas()
+        from mlx_fill.server.cli.greeting import greeting
         from mlx_fill.server.models.startup import start
 
-        with closing(start(settings, leader)) as backend:
-            serve(backend, settings, sock, lambda url: _announce(backend.name, url, settings))
-            failed = not backend.healthy()
-    if backend.abandoned:  # A clean exit would wait for the engine's thread, or abort inside MLX.
+        with closing(start(settings, leader)) as registry:
+            serve(registry, settings, sock, lambda url: print(greeting(registry, url, settings), flush=True))
+            failed = not registry.healthy()
+    if registry.abandoned:  # A clean exit would wait for the engine's thread, or abort inside MLX.
         print(f"mlx-fill: {_FAILED}", file=sys.stderr, flush=True)
         os._exit(1)
     if failed:
         raise UserError(_FAILED)
-
-
-def _announce(name: str, url: str, settings: Settings) -> None:
-    body = json.dumps({"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 200})
-    key = ' -H "Authorization: Bearer $MLX_FILL_API_KEY"' if settings.api_key else ""
-    print(f"Serving {name} at {url}\nTry it:", flush=True)
-    print(f"  curl {url}/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'", flush=True)

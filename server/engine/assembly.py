@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import mlx.nn as nn
 
 from mlx_fill.configs.curves import MAC_CURVES
-from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.fill.costs import WIDTHS, FixedCosts, MeasuredCosts
 from mlx_fill.server.engine.cache.disk import DiskCache
@@ -47,9 +46,12 @@ class Parts:
     disk: DiskCache | None
     next_turns: NextTurns
     capacity_tokens: int  # The longest sequence that fits.
+    drafter: str  # Its description, if there is one.
 
 
-def assemble(weights: Weights, settings: EngineSettings, expect: Callable[[float], None]) -> Parts:
+def assemble(
+    weights: Weights, settings: EngineSettings, expect: Callable[[float], None], room_bytes: int | None
+) -> Parts:
     """`expect` is told how many seconds each long piece of work may take, as it begins."""
     model = weights.make_model(weights.module, settings.kv_bits)
     guesses, curve = settings.fill != "off" and model.undoes, MAC_CURVES.get(settings.cost_curve or "")
@@ -58,10 +60,9 @@ def assemble(weights: Weights, settings: EngineSettings, expect: Callable[[float
     guessing = Guessing(FixedCosts(curve) if curve else MeasuredCosts(seconds), drafter) if guesses else None
     gc.collect()  # What the checks and timings left would count as weights.
 
-    memory = loading.claim_memory(settings)
+    memory = loading.claim_memory(settings, room_bytes)
     footprint = model.footprint + drafter.footprint if drafter else model.footprint
-    if (capacity_tokens := footprint.tokens_within(memory.budget_bytes)) < 2:
-        raise UserError("No memory is left for a prompt: use a smaller model, or set --memory-gb.")
+    capacity_tokens = loading.capacity(footprint, memory.budget_bytes)
     prefixes, disk = PrefixCache(), _disk(model, weights.fingerprint, settings, expect)
     ledger = Ledger(memory.budget_bytes, footprint, prefixes, disk, lambda: model.added_bytes)
     chunking = _chunking(model, settings.prefill_chunk, memory.scratch_bytes)
@@ -70,7 +71,8 @@ def assemble(weights: Weights, settings: EngineSettings, expect: Callable[[float
     scheduler = Scheduler(
         model, admission, chunking, guessing, lambda width: expect(_PATIENCE * seconds[0] * width)
     )
-    return Parts(model, admission, scheduler, prefixes, disk, NextTurns(prefixes), capacity_tokens)
+    described = getattr(drafter, "description", "")
+    return Parts(model, admission, scheduler, prefixes, disk, NextTurns(prefixes), capacity_tokens, described)
 
 
 def _disk(

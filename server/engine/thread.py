@@ -1,4 +1,4 @@
-"""The one thread that owns MLX. Jobs go in through a queue; updates come out through each job's callback."""
+"""The thread that runs a model. Jobs go in through a queue; updates come out through each job's callback."""
 
 import gc
 import logging
@@ -59,9 +59,16 @@ class Runner(Protocol):
 
 
 class Engine:
-    def __init__(self, load: Callable[[], Weights], settings: EngineSettings) -> None:
-        """Calls `load` on the new thread, and returns once the engine can generate."""
+    def __init__(
+        self, load: Callable[[], Weights], settings: EngineSettings, room_bytes: int | None = None
+    ) -> None:
+        """Calls `load` on the new thread, and returns once the engine can generate.
+
+        `room_bytes` is for its caches and activations, if it shares the device with other models.
+        """
         self._settings = settings
+        self._room_bytes = room_bytes
+        self.drafter = ""  # Its description, if there is one.
         self._inbox: queue.SimpleQueue[_Submission | None] = queue.SimpleQueue()  # None closes the engine.
         self._lock = threading.Lock()
         self._open = True
@@ -119,7 +126,8 @@ class Engine:
 
     def _main(self, load: Callable[[], Weights], ready: Future[tuple[int, int]]) -> None:
         try:
-            self._parts = assemble(load(), self._settings, self._watchdog.expect)
+            self._parts = assemble(load(), self._settings, self._watchdog.expect, self._room_bytes)
+            self.drafter = self._parts.drafter
             self._load = self._parts.admission.load()
             ready.set_result((self._parts.model.width, self._parts.capacity_tokens))
             self._serve(self._parts)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 import threading
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ from huggingface_hub.utils._http import default_client_factory
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,10 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*"]
 _WEIGHTS = "model*.safetensors"
 _PROJECTIONS = "*_Dense/model.safetensors"  # Some embedding models end in these.
+_HEADS = ("mtp.safetensors", "mtp/*.safetensors", "head/*.safetensors")
+_ADAPTER_CONFIG = "adapter_config.json"
+_FROM_PEFT = "is an adapter in PEFT's format. Merge it into its model with PEFT, and serve the result."
+_GGUF_NAME = re.compile(r"[-_.]gguf(:\w+)?$", re.IGNORECASE)  # A file, or a repository of them.
 # A captive portal answers with a page that is not JSON, which is a `ValueError`.
 _HUB_FAULTS = (OSError, httpx2.HTTPError, ValueError)
 
@@ -35,6 +41,8 @@ def locate(model: str, *, weights: bool, code: bool) -> Path:
     """The model's folder, downloaded or brought up to date first if `model` is a Hugging Face id."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
+        if _GGUF_NAME.search(model):
+            raise _is_gguf(model)
         try:
             folder = _from_hub(_Files(model, weights, code))
         except HFValidationError:
@@ -44,9 +52,40 @@ def locate(model: str, *, weights: bool, code: bool) -> Path:
                 f"{model!r} is not a folder, is not fully cached, and Hugging Face does not serve it: "
                 f"{_first_line(error)}"
             ) from None
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{model!r} is not an MLX or transformers model: it has no config.json.")
-    return folder
+    if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
+        raise _is_gguf(model)
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / _ADAPTER_CONFIG).is_file():
+        raise _is_adapter(model, folder)
+    raise UserError(f"{model!r} is not an MLX or transformers model: it has no config.json.")
+
+
+def check_adapter(folder: Path) -> None:
+    if (folder / _ADAPTER_CONFIG).is_file() and "peft_type" in read_json(folder / _ADAPTER_CONFIG):
+        raise UserError(f"{folder} {_FROM_PEFT}")
+    for name in (_ADAPTER_CONFIG, "adapters.safetensors"):
+        if not (folder / name).is_file():
+            raise UserError(
+                f"--adapter-path takes the folder that mlx_lm.lora wrote, and {folder} has no {name}."
+            )
+
+
+def _is_adapter(model: str, folder: Path) -> UserError:
+    config = read_json(folder / _ADAPTER_CONFIG)
+    if "peft_type" in config:
+        return UserError(f"{model!r} {_FROM_PEFT}")
+    command = shlex.join(
+        ["mlx-fill", "serve", str(config.get("model") or "MODEL"), "--adapter-path", str(folder)]
+    )
+    return UserError(f"{model!r} is a LoRA adapter, which needs the model that it was trained on: {command}")
+
+
+def _is_gguf(model: str) -> UserError:
+    return UserError(
+        f"{model!r} is in GGUF, llama.cpp's format, which this server does not read. "
+        "Serve the same model's MLX or safetensors version; most are under mlx-community on Hugging Face."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +100,7 @@ class _Files:
         """Without a revision, it also records the newest one as the cached copy."""
         patterns = [*_SMALL_FILES]
         if self.weights:
-            patterns += [_WEIGHTS, _PROJECTIONS]
+            patterns += [_WEIGHTS, _PROJECTIONS, *_HEADS]
         if self.code:
             patterns.append("*.py")
         with nullcontext() if self.weights else disable_progress_bars():
@@ -80,12 +119,12 @@ class _Files:
         except LocalEntryNotFoundError:
             return None
         # The library can tell that files are missing only if their list was cached with them.
-        is_whole = (folder / "config.json").is_file() and (not self.weights or _has_every_shard(folder))
+        is_whole = (folder / "config.json").is_file() and (not self.weights or has_every_shard(folder))
         return folder if is_whole else None
 
 
-def _has_every_shard(folder: Path) -> bool:
-    names = [path.name for path in folder.glob(_WEIGHTS)]
+def has_every_shard(folder: Path) -> bool:
+    names = [path.name for path in folder.glob(_WEIGHTS) if path.name != "model-mtp.safetensors"]
     totals = [int(total) for name in names for total in re.findall(r"-of-(\d+)\.", name)]
     return len(names) >= max(totals, default=1)
 

@@ -1,19 +1,18 @@
-"""From settings to a running backend. Importing this module imports MLX."""
+"""From settings to a registry whose first model is loaded. Importing this module imports MLX."""
 
 import gc
-import logging
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 
+from mlx_fill.configs.lineup import lineup
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.engine.cluster.ranks import Leader
 from mlx_fill.server.engine.model import loading
-from mlx_fill.server.engine.thread import Engine
-from mlx_fill.server.models.card import ModelCard
-from mlx_fill.server.models.hub import locate
-from mlx_fill.server.models.served import ModelBackend
-from mlx_fill.server.models.weights import fetch_weights
-
-logger = logging.getLogger(__name__)
+from mlx_fill.server.models.kinds import Kind
+from mlx_fill.server.models.registry.budget import divide
+from mlx_fill.server.models.registry.found import Found, find
+from mlx_fill.server.models.registry.registry import Registry
 
 GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -23,29 +22,34 @@ def default_model() -> str:
     return CPU_MODEL if loading.on_cpu() else GPU_MODEL
 
 
-def start(settings: Settings, leader: Leader | None = None) -> ModelBackend:
-    name, code = settings.model or default_model(), settings.trust_remote_code
-    # The small files come first, so that a template's faults show before gigabytes are fetched.
-    card = ModelCard.read(name, locate(name, weights=False, code=code), settings, needs_template=False)
-    if not card.chats:
-        logger.warning(
-            "%s has no chat template, so only /v1/completions is served. See --chat-template.", name
-        )
-    elif card.fallback:
-        logger.warning("%s See --chat-template.", card.fallback)
-    if card.detection.derived:
-        logger.info("No named format reads this template's tool calls, so their markers are derived from it.")
-    if not card.detection.reads_calls:
-        logger.warning("Requests with tools will be refused: %s. See --format.", card.detection.reason)
-    load = fetch_weights(name, settings, leader)
-    logger.info("Loading %s (tool calls: %s)", name, card.detection.format.name)
+def start(settings: Settings, leader: Leader | None = None) -> Registry:
+    offers = lineup(settings, default_model())
+    total_gb = settings.total_memory_gb
+    budget_bytes = int(total_gb * loading.GB) if total_gb else loading.device_bytes()
+    # A model that has the device to itself needs no estimate: it takes what its weights turn out to leave.
+    shares = len(offers) > 1 or total_gb is not None
+    found = [find(offer, leader, is_first=offer is offers[0], shares_budget=shares) for offer in offers]
     # A full collection would walk the tokenizer and the libraries, and stall every stream. What is frozen is
-    # never collected, so the model comes after this.
+    # never collected, so all weights come after this.
     gc.freeze()
-    engine = Engine(load, settings)
-    if leader:
-        leader.watch(engine.abandon)
-    backend = ModelBackend(card, engine, settings.fill)
+    registry = Registry(_with_rooms(found, budget_bytes) if shares else found, budget_bytes, leader)
     # A step takes the GIL back many times, and each time waits this long for a thread that is rendering.
     sys.setswitchinterval(0.0005)
-    return backend
+    return registry
+
+
+def _with_rooms(found: Sequence[Found], budget_bytes: int) -> list[Found]:
+    rooms = divide(budget_bytes, [one.demand() for one in found])
+    held = [
+        one.weight_bytes + (loading.cache_bytes(one.offer.settings, room) if one.kind is Kind.CHAT else 0)
+        for one, room in zip(found, rooms, strict=True)
+    ]
+    # The wired limit is the process's, so whichever model loads must set the same.
+    wired = {"wired_gb": min(sum(held), budget_bytes) / loading.GB}
+
+    def placed(one: Found, room: int) -> Found:
+        settings = one.offer.settings
+        settings = settings.model_copy(update=wired) if settings.wired_gb is None else settings
+        return replace(one, offer=replace(one.offer, settings=settings), room_bytes=room)
+
+    return list(map(placed, found, rooms))

@@ -1,19 +1,21 @@
 """Backends and HTTP servers for tests, on the real engine."""
 
 import queue
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
 from mlx_fill.configs.settings import Settings
 from mlx_fill.parsers.message import collect
-from mlx_fill.server.api.background import serving
+from mlx_fill.server.api.background import serving, serving_models
 from mlx_fill.server.api.serving import HttpServer
 from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.cache.folder import Fingerprint
 from mlx_fill.server.engine.model.scripted import ScriptedModel, by_prompt
 from mlx_fill.server.engine.thread import Engine
+from mlx_fill.server.models.registry.registry import Registry
 from mlx_fill.server.models.served import ModelBackend
+from mlx_fill.server.models.startup import start
 from tests.support.cards import make_card
 
 OPENER = "<|im_start|>assistant\n"
@@ -60,6 +62,21 @@ class Served:
 def http_server(backend, **settings):
     with serving(backend, Settings(**DEFAULTS | settings)) as (url, server):
         yield Served(url, backend, server)
+
+
+@dataclass
+class ServedModels:
+    url: str
+    registry: Registry
+    server: HttpServer
+
+
+@contextmanager
+def models_server(*folders, **settings):
+    """As `mlx-fill serve` does it, in this process."""
+    settings = Settings.model_validate(DEFAULTS | {"model": list(map(str, folders))} | settings)
+    with closing(start(settings)) as registry, serving_models(registry, settings) as (url, server):
+        yield ServedModels(url, registry, server)
 
 
 @contextmanager

@@ -86,7 +86,7 @@ class KeyGuard:
         message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
         response = ApiError(401, message, code="invalid_api_key").response(scope["path"])
         # A browser asks for a Basic password, and then sends it with the page's own requests.
-        scheme = "Basic" if scope["path"] == "/" else "Bearer"
+        scheme = "Basic" if scope["path"] in ("/", "/v1", "/v1/") else "Bearer"
         response.headers["www-authenticate"] = f'{scheme} realm="mlx-fill"'
         await response(scope, receive, send)
 

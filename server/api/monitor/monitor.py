@@ -9,7 +9,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.service.models import Models
 from mlx_fill.server.api.shared.usage import total
 from mlx_fill.server.values.generation import Load, Tally, Update
 
@@ -32,6 +32,7 @@ class Record:
 
     endpoint: str
     id: str = ""
+    model: str = ""
     outcome: str | None = None
     started: float = field(default_factory=time.monotonic)
     first_token: float | None = None
@@ -65,6 +66,7 @@ class Record:
         return {
             "id": self.id,
             "endpoint": self.endpoint,
+            "model": self.model,
             "outcome": self.outcome or ("decoding" if self.tokens else "prefill"),
             "prompt_tokens": tally.prompt_tokens if tally else None,
             "cached_share": _ratio(tally.cached_tokens, tally.prompt_tokens) if tally else None,
@@ -83,8 +85,8 @@ def _ratio(part: float, whole: float) -> float | None:
 class Monitor:
     """Used on the event loop only."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._live: dict[Record, None] = {}
         self._recent: deque[Json] = deque(maxlen=RECENT_REQUESTS)
         self._registry = registry = CollectorRegistry()
@@ -124,14 +126,16 @@ class Monitor:
         log.info("%s", _line(summary))
 
     def metrics(self) -> bytes:
-        for name, value in asdict(self._backend.load()).items():
+        for name, value in asdict(self._models.load()).items():
             self._gauges[name].set(value)
         return generate_latest(self._registry)
 
     def status(self) -> Json:
+        listed = self._models.listed()
         return {
-            "model": self._backend.name,
-            "load": asdict(self._backend.load()),
+            "model": listed[0].name,
+            "models": list(map(asdict, listed)),
+            "load": asdict(self._models.load()),
             "live": [record.summary() for record in reversed(self._live)],
             "recent": list(self._recent),
         }
@@ -164,6 +168,7 @@ def _line(summary: Json) -> str:
         ("overruled_tokens", "overruled={}"),
         ("first_token_seconds", "first_token={:.2f}s"),
         ("tokens_per_second", "speed={:.1f}tok/s"),
+        ("model", "model={}"),
     )
     known = (shape.format(summary[key]) for key, shape in figures if summary[key] is not None)
     return " ".join([summary["endpoint"], summary["id"], summary["outcome"], *known])

@@ -2,11 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from threading import Event
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
 from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.api.service.service import AnyBody, Service
 from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.api.shared.fields import Body
@@ -28,19 +31,24 @@ class Posts:
         """Adds the route that generates, and the one under it that only renders the prompt."""
         service = self._service
 
-        def prepare(request: Request, body: AnyBody) -> Exchange:
-            return exchange(body, RequestContext(service.backend, request.headers))
+        def prepare(request: Request, backend: Backend, body: AnyBody) -> Exchange:
+            return exchange(body, RequestContext(backend, request.headers))
 
-        def render(request: Request, body: AnyBody) -> Json:
-            return tokens.render(service.backend, prepare(request, body).conversation)
+        def render(request: Request, backend: Backend, body: AnyBody) -> Json:
+            return tokens.render(backend, prepare(request, backend, body).conversation)
 
         self._add(path, model, lambda request: service.generate(request, model, partial(prepare, request)))
         self._add(
             f"{path}/render", model, lambda request: service.compute(request, model, partial(render, request))
         )
 
-    def plain(self, path: str, model: type[AnyBody], answer: Callable[[AnyBody], Json]) -> None:
+    def plain(self, path: str, model: type[AnyBody], answer: Callable[[Backend, AnyBody], Json]) -> None:
         self._add(path, model, lambda request: self._service.compute(request, model, answer))
+
+    def retrieval(
+        self, path: str, model: type[AnyBody], kind: str, answer: Callable[[Any, AnyBody, Event], Json]
+    ) -> None:
+        self._add(path, model, lambda request: self._service.retrieve(request, model, kind, answer))
 
     def _add(self, path: str, model: type[Body], handle: Callable[[Request], Awaitable[Response]]) -> None:
         async def post(request: Request) -> Response:

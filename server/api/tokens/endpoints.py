@@ -10,10 +10,12 @@ from mlx_fill.server.values.conversation import Conversation
 
 
 class TokenizeRequest(Body):
+    model: str = ""
     prompt: Annotated[str, at_most("tokenize_characters")]
 
 
 class DetokenizeRequest(Body):
+    model: str = ""
     tokens: Many[TokenId] = ()
 
 

@@ -11,6 +11,7 @@ from typing import get_args
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_text
+from mlx_fill.configs.lineup import lineup
 from mlx_fill.configs.settings import HostsBackend, Settings
 
 STOP = "stop"
@@ -19,8 +20,12 @@ _LAUNCHER = "from mlx._distributed_utils.launch import main; main()"  # What the
 
 def launch(settings: Settings) -> None:
     """Returns after a signal. Raises `UserError` if the ranks end by themselves."""
-    if settings.cache_dir:
-        raise UserError("--cache-dir cannot be used with --hosts.")
+    first, *others = lineup(settings, "")
+    if others:
+        raise UserError("--hosts serves one model. Start another server for the others.")
+    for name in ("cache_dir", "adapter_path", "idle_seconds", "total_memory_gb"):
+        if getattr(first.settings, name):
+            raise UserError(f"--{name.replace('_', '-')} cannot be used with --hosts.")
     command = launcher_command(settings)
     # In a session of its own, Ctrl-C does not end the launcher before rank 0 has drained.
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as launcher:

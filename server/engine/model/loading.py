@@ -13,17 +13,20 @@ import psutil
 from mlx.utils import tree_flatten
 
 from mlx_fill.configs.errors import UserError
+from mlx_fill.configs.files import read_json
 from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.server.engine.cache.folder import Fingerprint
 from mlx_fill.server.engine.model.model import Model, Segment
 from mlx_fill.server.engine.stock.adapters import apply_adapter
 from mlx_fill.server.engine.stock.library import load_config, load_model, sharded_load
+from mlx_fill.server.engine.stock.states import Footprint
 
 Module = nn.Module  # For callers that only pass one on.
 
 GB = 10**9
 _CACHE_SHARE = 0.6  # Of the memory that the weights leave; a pass's activations need the rest.
 _DECISIVE_FILES = ("[!.]*.safetensors", "[!.]*.py", "config.json", "tokenizer*", "vocab*", "merges*")
+_UNREAD_FILES = ("consolidated*", "*_adapters.safetensors")  # A second copy, and checkpoints of training.
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -62,13 +65,7 @@ def open_module(
         raise UserError(f"Cannot {'shard' if sharded else 'load'} the model in {folder}: {cause}") from error
     if adapter:
         apply_adapter(module, adapter)
-    # MLX's CPU back end has a BLAS only for float32, which is many times faster there than half precision.
-    wide_bytes = sum(4 * array.size for _, array in tree_flatten(module.parameters()))
-    if (
-        on_cpu()
-        and "quantization" not in config
-        and wide_bytes < 0.7 * _device_bytes() - mx.get_active_memory()
-    ):
+    if _widens(config, sum(4 * array.size for _, array in tree_flatten(module.parameters()))):
         module.set_dtype(mx.float32)
     return module
 
@@ -99,14 +96,44 @@ def _load_shard(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, dict[
     return module, config
 
 
-def claim_memory(settings: EngineSettings) -> Memory:
-    """Divide what the loaded weights have left, and wire that much."""
+def estimate_weight_bytes(folder: Path) -> int:
+    """What a model will take once it is loaded, from its files' sizes."""
+    files = (path for path in folder.rglob("*.safetensors") if not any(map(path.match, _UNREAD_FILES)))
+    size = sum(path.stat().st_size for path in files if path.is_file())
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    config |= config.get("text_config") or {}
+    is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    return 2 * size if is_half and _widens(config, 2 * size) else size
+
+
+def _widens(config: dict[str, Any], wide_bytes: int) -> bool:
+    """MLX's CPU back end has a BLAS only for float32, which is many times faster than half precision."""
+    return (
+        on_cpu()
+        and "quantization" not in config
+        and wide_bytes < 0.7 * device_bytes() - mx.get_active_memory()
+    )
+
+
+def cache_bytes(settings: EngineSettings, room_bytes: int) -> int:
+    return int(settings.memory_gb * GB if settings.memory_gb else _CACHE_SHARE * room_bytes)
+
+
+def capacity(footprint: Footprint, budget_bytes: int) -> int:
+    """The longest sequence that fits."""
+    if (tokens := footprint.tokens_within(budget_bytes)) < 2:
+        raise UserError("No memory is left for a prompt: use a smaller model, or set --memory-gb.")
+    return tokens
+
+
+def claim_memory(settings: EngineSettings, room_bytes: int | None = None) -> Memory:
+    """Divide a model's room, or else all that the loaded weights have left, and wire that much."""
     weights = mx.get_active_memory()
-    free = max(_device_bytes() - weights, 0)
-    budget = int(settings.memory_gb * GB if settings.memory_gb else _CACHE_SHARE * free)
+    free = max(device_bytes() - weights, 0) if room_bytes is None else room_bytes
+    budget = cache_bytes(settings, free)
     if mx.metal.is_available() and not on_cpu():
         wired = weights + budget if settings.wired_gb is None else int(settings.wired_gb * GB)
-        mx.set_wired_limit(min(wired, _device_bytes()))
+        mx.set_wired_limit(min(wired, device_bytes()))
     return Memory(budget, max(free - budget, 0) // 2)
 
 
@@ -144,7 +171,7 @@ def fingerprint(
     return Fingerprint(of(decisive), (of(files), of(path for path in files if path.name != ".DS_Store")))
 
 
-def _device_bytes() -> int:
+def device_bytes() -> int:
     if not on_cpu():
         info = mx.device_info()  # Metal recommends a share of the memory; CUDA reports only the total.
         return int(info.get("max_recommended_working_set_size") or info["total_memory"])

@@ -30,7 +30,7 @@ def test_both_sdks_list_the_one_model_under_any_name(http):
 
 
 def test_wrong_route_gets_an_error_in_the_dialects_shape(http):
-    assert "/v1/embeddings" in http.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/moderations" in http.post("/v1/moderations").json()["error"]["message"]
     assert http.post("/v1/messages/batches").json()["error"]["type"] == "not_found_error"
     assert http.get(CHAT).headers["allow"] == "POST"
 

@@ -1,0 +1,1 @@
+"""Several models in one server: their names, one memory budget, and swaps."""
