@@ -155,7 +155,7 @@ def test_client_that_never_reads_is_cut_off():
         (
             RESPONSES,
             ResponsesRequest,
-            Responses(Mock(context_tokens=1000)).exchange,
+            Responses(Mock(context_tokens=1000), Mock()).exchange,
             '"completed"',
             "response.incomplete",
         ),
