@@ -30,18 +30,21 @@ def cheapest_width(known_tokens: int, curve: Curve) -> int:
     return min([known_tokens, *(width for width, _ in curve if width < known_tokens)], key=cost)
 
 
-def choose_widths(guesses: Sequence[Guess], known_tokens: int, curve: Curve) -> list[int]:
+def choose_widths(
+    guesses: Sequence[Guess], known_tokens: int, curve: Curve, drafted: float = 0.0
+) -> list[int]:
     """How much of each sequence's guess to verify, for the most expected tokens in a unit of time.
 
     The pass also carries `known_tokens`. They are paid for anyway, so only the cost beyond them counts.
+    `drafted` is the price of drafts that are already made, which a wider pass spreads over more tokens.
     """
     offers = [(chance, n) for n, guess in enumerate(guesses) for chance in accumulate(guess.chances, mul)]
     offers.sort(reverse=True)
     corners = {width - known_tokens for width, _ in curve} | {len(offers)}
     step, single = cost_of(curve, len(guesses)), cost_of(curve, 1)
     sunk = cost_of(curve, known_tokens) - step
-    expected, making = float(len(guesses)), 0.0
-    best_rate, best_count = _MARGIN * expected / step, 0
+    expected, making = float(len(guesses)), drafted * single
+    best_rate, best_count = _MARGIN * expected / (step + making), 0
     for count, (chance, number) in enumerate(offers, 1):
         expected += chance
         making += guesses[number].price * single

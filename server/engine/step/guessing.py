@@ -76,11 +76,12 @@ class Guessing:
 
     def draft(self, choice: Choice) -> Guesses:
         """The guesses that pay, once the drafter's tokens have joined the offers."""
-        joined = {}
+        joined, price = {}, 0.0
         with self._optional_drafter():
             for sequence, draft in self._write(choice).items():
                 joined[sequence] = sequence.reply.join(draft, choice.offers[sequence])
-        return self._paying(choice.offers | joined, choice.widths) if joined else choice.guesses
+                price += len(draft.tokens) * self._draft_cost.price
+        return self._paying(choice.offers | joined, choice.widths, price) if joined else choice.guesses
 
     def observe_pass(self, widths: Widths, seconds: float) -> None:
         self._costs.observe(sum(widths.values()), _context(widths), seconds)
@@ -91,11 +92,11 @@ class Guessing:
             with self._optional_drafter():
                 self._drafter.observe(sequence, start, output)
 
-    def _paying(self, offers: Guesses, widths: Widths) -> Guesses:
+    def _paying(self, offers: Guesses, widths: Widths, drafted: float = 0.0) -> Guesses:
         if not any(offer.chances for offer in offers.values()):
             return {}
         curve = self._costs.curve(_context(widths))
-        chosen = planner.choose_widths(list(offers.values()), sum(widths.values()), curve)
+        chosen = planner.choose_widths(list(offers.values()), sum(widths.values()), curve, drafted)
         return {
             s: offer.cut(width) for (s, offer), width in zip(offers.items(), chosen, strict=True) if width
         }
