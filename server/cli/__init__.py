@@ -10,6 +10,7 @@ from mlx_fill.configs.errors import UserError
 
 _COMMANDS = {
     "serve": "serve a model over HTTP",
+    "models": "list the models on this machine, and whether they fit",
     "connect": "print the settings that point a client at the server",
     "inspect": "show a model's format, thinking switch and strict rows",
     "parse": "parse raw model output from standard input",
