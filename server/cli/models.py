@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 
 from mlx_fill.server.engine.model import loading
 from mlx_fill.server.models.inventory import LocalModel, local_models
@@ -21,9 +22,9 @@ def run(args: argparse.Namespace) -> None:
     rows = [("MODEL", "KIND", "SIZE", "FITS")]
     rows += [(shlex.quote(m.name), m.kind or "-", _in_units(m.weight_bytes), _fit(m, memory)) for m in models]
     width = max(len(name) for name, *_ in rows)
-    for name, kind, size, fit in rows:
-        print(f"{name:<{width}}  {kind:<9}  {size:>8}  {fit}")
-    print(f"\nModels can use {_in_units(memory)} here. Serve one with `mlx-fill serve MODEL`.")
+    table = "".join(f"{name:<{width}}  {kind:<9}  {size:>8}  {fit}\n" for name, kind, size, fit in rows)
+    footer = f"Models can use {_in_units(memory)} here. Serve one with `mlx-fill serve MODEL`."
+    sys.stdout.write(f"{table}\n{footer}\n")  # In one write, which `head` cannot cut short.
 
 
 def _fit(model: LocalModel, memory_bytes: int) -> str:
