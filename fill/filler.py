@@ -1,6 +1,7 @@
 """Fill for one reply, and what it shares with the others: plans and guessers."""
 
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Literal
 
 from mlx_fill.configs.lru import Lru
@@ -14,11 +15,13 @@ from mlx_fill.fill.skeleton import Skeletons
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position, Section
 from mlx_fill.parsers.oracle import Oracle
+from mlx_fill.parsers.schema import argument_keys
 from mlx_fill.parsers.tools import Tool
 
 Level = Literal["off", "strict", "all"]
 
 _PLANS = 32
+_PREPARED_KEYS = 8
 _ROW_CHANCE = 0.98  # For each token. Models seldom leave their schemas.
 
 
@@ -38,24 +41,40 @@ class Plan:
         except ProbeError as error:
             self.missing = str(error)
 
+    def prepare(self, name: str, keys: tuple[str, ...]) -> None:
+        """Render what may follow these keys' values, so that it is cached by the time it is needed."""
+        if self.rows and self.skeletons:
+            self.rows.within(name, keys)
+            remaining = [
+                key for key in argument_keys(self.tools[name].parameters).declared if key not in keys
+            ]
+            for key in (*remaining[:_PREPARED_KEYS], None):
+                self.skeletons.joint(name, keys[-1], key)
+
 
 class Filler:
-    def __init__(self, rows: Rows | None, guesser: Guesser | None) -> None:
-        self._rows = rows
+    def __init__(self, plan: Plan | None, guesser: Guesser | None, renderer: Executor | None = None) -> None:
+        """With a `renderer`, the markup after a value is made on its thread while the value is written."""
+        self._plan = plan
+        self._renderer = renderer
         self._guesser = guesser
         # A call ends with its arguments, but its markup goes on: this is its tool and keys until then.
         self._closing: Ended | None = None
 
     def advance(self, token: int, events: Sequence[Event], position: Position) -> None:
         if position.tool is not None:
-            self._closing = (position.tool, position.keys + (() if position.key is None else (position.key,)))
+            closing = (position.tool, position.keys + (() if position.key is None else (position.key,)))
+            if self._plan and self._renderer and position.key is not None and closing != self._closing:
+                self._renderer.submit(self._plan.prepare, *closing)
+            self._closing = closing
         elif position.section is not Section.CALL:
             self._closing = None
         if self._guesser:
             self._guesser.advance(token, events)
 
     def ahead(self, written: Sequence[int], position: Position) -> Ahead:
-        return self._rows.ahead(written, position, self._closing) if self._rows else Ahead()
+        rows = self._plan.rows if self._plan else None
+        return rows.ahead(written, position, self._closing) if rows else Ahead()
 
     def propose(self, position: Position, appetite: Appetite, expected: Sequence[int] = ()) -> Guess:
         """`expected` is what a row or a grammar says comes next. A guess that agrees with it goes on."""
@@ -88,6 +107,7 @@ class Fill:
         self.level = level
         self._plans: Lru[Plan] = Lru(_PLANS)
         self._guessers = Guessers(vocabulary)
+        self._renderer = ThreadPoolExecutor(1, "markup")
 
     def plan(self, key: Hashable, oracle: Callable[[], Oracle], tools: Sequence[Tool]) -> Plan | None:
         """`key` stands for the mode and the tools."""
@@ -98,4 +118,4 @@ class Fill:
     def filler(self, plan: Plan | None, context: Context) -> Filler:
         skeletons, habits = (plan.skeletons, plan.habits) if plan else (None, None)
         guesser = self._guessers.start(context, skeletons, habits) if self.level == "all" else None
-        return Filler(plan.rows if plan else None, guesser)
+        return Filler(plan, guesser, self._renderer)

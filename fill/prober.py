@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.oracle import Oracle
 from mlx_fill.parsers.schema import value_types
@@ -30,6 +31,7 @@ class Prober:
     def __init__(self, oracle: Oracle, vocabulary: Vocabulary) -> None:
         self._oracle = oracle
         self._vocabulary = vocabulary
+        self._calls: Lru[Rendering] = Lru(1024)
         self.answer = self._encode(oracle.reply(content=CONTENT))
 
     def call(
@@ -40,6 +42,10 @@ class Prober:
         The `variant` has another id and other values, and its last value is of another type unless the
         schema demands a string.
         """
+        sample = (tool.name, tuple(keys), variant, twice)
+        return self._calls.fetch(sample, lambda: self._render(tool, keys, variant, twice))
+
+    def _render(self, tool: Tool, keys: Sequence[str], variant: bool, twice: bool) -> Rendering:
         if len(set(keys)) < len(keys):
             raise ProbeError("a key is repeated")
         which = 1 if variant else 0

@@ -99,8 +99,8 @@ class Constraint:
         # About reasoning:
         self._reasoning_tokens = 0
         self._closed_once = False
-        self._just_closed = False  # By us, though a parser inside a drafted call cannot see that yet.
-        self._drafted_call = False
+        self._just_closed = False  # By us, though a parser inside a sketched call cannot see that yet.
+        self._sketched_call = False
         self._begin(position, begun)
 
     def allows(self, token: int) -> bool:
@@ -234,8 +234,8 @@ class Constraint:
         terms = self._terms.reasoning
         if self.phase is not Phase.REASONING or not terms:
             return False
-        # A call that ends the turn inside reasoning is real. Closing the reasoning would make it a draft.
-        ends_with_call = self._drafted_call and terms.call_end.search(self._recent[-_MARKER_BYTES:])
+        # A call that ends the turn inside reasoning is real. Closing the reasoning would void it.
+        ends_with_call = self._sketched_call and terms.call_end.search(self._recent[-_MARKER_BYTES:])
         return terms.must_close or not (self._closed_once or ends_with_call)
 
     def _banned(self) -> list[re.Pattern[bytes]]:
@@ -274,7 +274,7 @@ class Constraint:
     def _follow_reasoning(self) -> None:
         if not (terms := self._terms.reasoning):
             return
-        self._drafted_call |= bool(terms.call_opener.search(self._recent[-2 * _MARKER_BYTES :]))
+        self._sketched_call |= bool(terms.call_opener.search(self._recent[-2 * _MARKER_BYTES :]))
         end = self._recent[-3:]
         inside_character = codecs.utf_8_decode(end, "ignore", False)[1] < len(end)
         if terms.budget is not None and self._reasoning_tokens >= terms.budget and not inside_character:

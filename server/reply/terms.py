@@ -78,7 +78,7 @@ class Constraints:
             answer=self._answer(wanted, continued, chat) if wanted else None,
             eager=eager,
             opening=self._fixed(grammar.reasoning()) if eager and thinks and not settled else None,
-            # A call that is drafted in reasoning has no grammar, and would become real if the turn ended.
+            # A call that is sketched in reasoning has no grammar, and would become real if the turn ended.
             reasoning=self._reasoning(conversation, must_close=eager or bool(enforced)),
             ban=Ban(_regex(banned), self._without(banned)) if banned else None,
         )

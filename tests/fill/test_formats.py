@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from mlx_fill.configs.format import known_formats
 from mlx_fill.fill.filler import Fill, Plan
 from mlx_fill.fill.guess import Appetite, Context
+from mlx_fill.fill.prober import Prober
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.sentinels import (
     KEY,
@@ -46,7 +48,9 @@ def test_each_format_streams_to_the_openai_sdk_with_fill_saving_passes(serve, na
     assert choice.message.tool_calls[0].function.name == "save_note"
     assert json.loads("".join(deltas)) == ARGUMENTS
     assert len(deltas) > 1
-    assert final.usage.fill["asserted"] and final.usage.fill["accepted"]
+    assert final.usage.fill["accepted"]
+    # Gemma 4's opener runs right up to the name, and all its other markup depends on the tool.
+    assert bool(final.usage.fill["asserted"]) == (name != "gemma4")
     assert final.usage.fill["forward_passes"] < 0.7 * final.usage.completion_tokens
 
 
@@ -103,3 +107,18 @@ def test_fill_never_raises_on_calls_that_are_cut_and_spliced(name):
                 guessed += len(filler.propose(parser.position, Appetite(0, 63)).tokens)
         filler.finish(parser.finish())
     assert guessed
+
+
+def test_the_markup_after_a_value_is_rendered_off_the_engines_thread(monkeypatch):
+    card, render, threads = format_card("qwen_xml"), Prober._render, []
+    keys = [f"key_{letter}" for letter in "abcdefgh"]
+    reply = card.template.oracle().reply([ToolCall("", "form", dict.fromkeys(keys, "some words " * 20))])
+
+    def noted(*args):
+        threads.append(threading.current_thread().name)
+        return render(*args)
+
+    monkeypatch.setattr(Prober, "_render", noted)
+    with scripted_backend(reply, card, fill="strict") as backend:
+        generate(backend, ask("Go.", tools=[tool("form", closed=True, **dict.fromkeys(keys, "string"))]))
+    assert threads.count("engine") < len(threads) / 3

@@ -94,5 +94,5 @@ def test_inspect_shows_the_format_the_rows_and_why_one_is_missing(tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
     shown = run("inspect", CPU_MODEL, "--tools", tmp_path / "tools.json").stdout
     assert "format:   hermes" in shown
-    assert """'<tool_call>' -> '\\n{"name": "get_weather", "arguments":""" in shown
+    assert """'<tool_call>' asserts '\\n{"name":', verifies ' "get_weather", "arguments":""" in shown
     assert "get_weather: no key rows" in shown
