@@ -11,6 +11,7 @@ from mlx_fill.server.engine.cache.cache import Cache
 from mlx_fill.server.engine.model import loading
 from mlx_fill.server.engine.stock.footprint import footprint
 from mlx_fill.server.engine.stock.states import Footprint, Layer, new_layers
+from mlx_fill.server.engine.streams import own_streams
 
 _PROBE_TOKENS = 4
 
@@ -18,12 +19,10 @@ _PROBE_TOKENS = 4
 def survey(folder: Path, settings: Settings) -> tuple[int, Footprint]:
     """The number of logits, and the size of a sequence's cache. Raises `UserError`."""
 
+    @own_streams()
     def on_own_thread() -> tuple[int, Footprint]:
-        try:
-            module = loading.open_module(folder, settings.trust_remote_code, adapter=settings.adapter_path)
-            return _shapes(module, settings.kv_bits)
-        finally:
-            mx.clear_streams()
+        module = loading.open_module(folder, settings.trust_remote_code, adapter=settings.adapter_path)
+        return _shapes(module, settings.kv_bits)
 
     with ThreadPoolExecutor(1, "survey") as thread:
         return thread.submit(on_own_thread).result()

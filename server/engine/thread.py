@@ -1,6 +1,5 @@
 """The thread that runs a model. Jobs go in through a queue; updates come out through each job's callback."""
 
-import gc
 import logging
 import queue
 import sys
@@ -13,14 +12,13 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol
 
-import mlx.core as mx
-
 from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.server.engine.assembly import Parts, Weights, assemble
 from mlx_fill.server.engine.model import loading
 from mlx_fill.server.engine.step.request import Request
 from mlx_fill.server.engine.step.scheduler import Pass
+from mlx_fill.server.engine.streams import own_streams
 from mlx_fill.server.engine.watchdog import Watchdog
 from mlx_fill.server.reply.job import Job
 from mlx_fill.server.values.generation import Load, QueueFullError, Update
@@ -124,6 +122,7 @@ class Engine:
         )
         self.abandon("The engine has stopped making progress.")
 
+    @own_streams()
     def _main(self, load: Callable[[], Weights], ready: Future[tuple[int, int]]) -> None:
         try:
             self._parts = assemble(load(), self._settings, self._watchdog.expect, self._room_bytes)
@@ -232,10 +231,6 @@ class Engine:
                 self._parts.disk.close(self._parts.prefixes.entries)
         self._parts = None
         self._watchdog.stop()
-        mx.synchronize()
-        gc.collect()
-        mx.clear_cache()
-        mx.clear_streams()
 
 
 def _refuse(jobs: Sequence[Job], message: str) -> None:

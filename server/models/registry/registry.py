@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import astuple
 
 from mlx_fill.server.engine.cluster.ranks import Leader
+from mlx_fill.server.engine.streams import reserve_streams
 from mlx_fill.server.models.kinds import Kind
 from mlx_fill.server.models.registry.chat_model import ChatModel
 from mlx_fill.server.models.registry.found import Found
@@ -40,6 +41,7 @@ class Registry:
         self._chats = [model for model in self.models if isinstance(model, ChatModel)]
         self._names = _names(self.models)
         self._logged: set[str] = set()
+        reserve_streams(len(found))
         self._residency.open([model.slot for model in self.models])
         try:
             for default in self._chats[:1]:

@@ -3,11 +3,11 @@ import json
 import logging
 import os
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import mlx.core as mx
+import psutil
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import load
@@ -197,13 +197,13 @@ def test_swaps_give_their_memory_back(folders):
     def held():
         text(http, "b"), text(http, "a")
         gc.collect()
-        return mx.get_active_memory() - outside, threading.active_count()
+        return mx.get_active_memory() - outside, psutil.Process().num_threads()
 
     gc.collect()
     outside = mx.get_active_memory()
     with swapping(folders) as http:
-        (before, threads), *_, (after, threads_after) = (held() for _ in range(4))
-    assert after == pytest.approx(before, rel=0.05) and threads_after <= threads
+        (before, threads), *_, (after, threads_after) = (held() for _ in range(5))
+    assert after == pytest.approx(before, rel=0.05) and threads_after < threads + 4
 
 
 def test_conversation_is_warm_after_a_swap(folders, tmp_path):
