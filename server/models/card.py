@@ -1,16 +1,16 @@
 """Everything about a model but its weights: its tokenizer, template and defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoTokenizer
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_json
 from mlx_fill.configs.format import known_formats, load_format
-from mlx_fill.configs.settings import ModelSettings
+from mlx_fill.configs.settings import ClusterSettings, ModelSettings
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.detect import Detection, detect_format
 from mlx_fill.parsers.detect.spans import between
@@ -21,6 +21,9 @@ from mlx_fill.server.models.tokenizer import read_vocabulary
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.prompt.template.plain_tools import EXAMPLE
 from mlx_fill.server.values.generation import Sampling
+
+if TYPE_CHECKING:
+    from mlx_fill.server.engine.vision.family import Family
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions")
 _UNSTATED_CONTEXT = 32_768
@@ -38,6 +41,8 @@ class ModelCard:
     generation: dict[str, Any] | None
     format_name: str | None = None
     fallback: str = ""  # How calls are written, and why, if not by the template.
+    folder: Path | None = None
+    sharded: bool = False
 
     @classmethod
     def of(
@@ -75,7 +80,19 @@ class ModelCard:
             key: value for key, value in tokenizer.special_tokens_map.items() if isinstance(value, str)
         }
         template = ChatTemplate(source or _NO_TEMPLATE, special)
-        return cls.of(name, tokenizer, template, config, generation, settings.format)
+        card = cls.of(name, tokenizer, template, config, generation, settings.format)
+        return replace(card, folder=folder, sharded=isinstance(settings, ClusterSettings) and bool(settings.hosts))
+
+    @property
+    def sight(self) -> "Family | str":
+        """As `find_sight` gives it, once the weights are in the folder."""
+        from mlx_fill.server.models.sight import find_sight  # It imports MLX, which a card does not need.
+
+        return find_sight(self.folder, self.sharded) if self.folder else ""
+
+    @property
+    def sees(self) -> bool:
+        return not isinstance(self.sight, str)
 
     @property
     def chats(self) -> bool:

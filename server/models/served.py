@@ -12,6 +12,7 @@ from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import Event
 from mlx_fill.parsers.message import collect
 from mlx_fill.server.engine.thread import Runner
+from mlx_fill.server.engine.vision.reader import Reader
 from mlx_fill.server.models.card import ModelCard
 from mlx_fill.server.prompt.builder import Prompt, PromptBuilder
 from mlx_fill.server.prompt.context import context_of
@@ -21,7 +22,7 @@ from mlx_fill.server.prompt.raw import RawPrompts
 from mlx_fill.server.reply.job import Job
 from mlx_fill.server.reply.terms import Constraints
 from mlx_fill.server.values.conversation import Conversation, RequestError
-from mlx_fill.server.values.generation import Limits, Load, Mark, Sampling, Started, Update
+from mlx_fill.server.values.generation import Limits, Load, Sampling, Started, Update
 from mlx_fill.server.values.input import Input
 
 
@@ -33,7 +34,8 @@ class ModelBackend:
         self.context_tokens = min(card.context_tokens, engine.capacity_tokens)
         self.vocabulary = card.vocabulary(engine.width)
         self._control = frozenset(self.vocabulary.control)
-        self._builder = PromptBuilder(card.template, self.vocabulary, self.context_tokens)
+        reader = None if isinstance(sight := card.sight, str) else Reader(sight)
+        self._builder = PromptBuilder(card.template, self.vocabulary, self.context_tokens, reader)
         self._fill = Fill(self.vocabulary, fill)
         # Some tokenizers add fill-in-the-middle tokens for which their model has no embeddings.
         added = {
@@ -131,7 +133,7 @@ class ModelBackend:
             )
             for _ in range(conversation.choices)
         ]
-        given = Input.of_text(prompt.ids, prompt.marks)
+        given = Input.of(prompt.ids, prompt.marks, prompt.tiles)
         return [
             Job(
                 input=given,
@@ -165,7 +167,7 @@ class ModelBackend:
             if not opening:
                 return None
             return Job(
-                input=Input.of_text(opening, {len(opening): Mark.TURN}),
+                input=opening,
                 choice=0,
                 sampling=Sampling(),
                 limits=Limits(max_tokens=0),

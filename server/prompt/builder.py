@@ -9,13 +9,14 @@ from typing import Any
 from mlx_fill.configs.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt import wording
+from mlx_fill.server.prompt import attached, slots, wording
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
 from mlx_fill.server.prompt.length import LengthCheck
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.prompt.template.quirks import Json
 from mlx_fill.server.values.conversation import DEFAULT_EFFORT, Conversation, Message, RequestError, overlong
 from mlx_fill.server.values.generation import Mark
+from mlx_fill.server.values.input import Image, Tile
 
 _RESERVED_OPTIONS = frozenset(
     {"messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"}
@@ -31,11 +32,14 @@ class Prompt:
     marks: Mapping[int, Mark]
     mode: Json  # The template options in force.
     key: bytes  # Equal for equal modes and shown tools.
+    tiles: Sequence[Tile] = ()
 
 
 class PromptBuilder:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context_tokens: int) -> None:
-        self._template = template
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context_tokens: int, reader: attached.ImageReader | None = None) -> None:
+        """`reader` is that of a model that sees."""
+        self._template = template = template.seeing(reader.markup) if reader else template
+        self._reader = reader
         self._vocabulary = vocabulary
         self._context_tokens = context_tokens
         self.encoder = Encoder(vocabulary)
@@ -59,6 +63,7 @@ class PromptBuilder:
         tools = [
             Tool(defuse(tool.name), defuse(tool.description), defuse(tool.parameters)) for tool in listed
         ]
+        conversation, images = self._with_attachments(conversation)
         messages = self._messages(conversation, shows_tools=bool(shown))
         continues = conversation.continue_final and bool(messages[-1].content or messages[-1].reasoning)
         if conversation.continue_final and not continues:
@@ -75,20 +80,54 @@ class PromptBuilder:
             if not (tail and text.endswith(tail)):
                 tail = self._tails.put((key, messages[-1].role), self._after(text, messages, tools, options))
 
-        encoded = self._encode(text)
+        in_order = self._in_order(images, messages, tools)
+        final = slots.laid_out(text, self._reader.markup, in_order) if self._reader and in_order else text
+        encoded = self._encode(final)
+        ids, tiles = self._with_slots(encoded.ids, in_order)
         # The opening is what conversations share: all that stands before the first user's words.
         system = [message for message in messages[:1] if message.role == "system"]
         opening_chars = self._openings.fetch(
             (key, hash(system[0].content) if system else None),
             lambda: len(text) - len(self._after(text, [*system, Message("user", "\0")], tools, options)),
         )
-        before_tail = len(encoded.ids) - len(self._vocabulary.encode(tail)) - 1
+        before_tail = len(ids) - len(self._vocabulary.encode(tail)) - 1
         marks = {
             encoded.span_start(opening_chars): Mark.OPENING,
             before_tail: Mark.QUESTION if messages[-1].role == "user" else Mark.TURN,
         }
         readable = self.encoder.readable
-        return Prompt(readable(text), encoded.ids, readable(tail), marks, mode, key)
+        return Prompt(readable(final), ids, readable(tail), marks, mode, key, tiles)
+
+    def _with_attachments(self, conversation: Conversation) -> tuple[Conversation, dict[bytes, Image]]:
+        """Each becomes a note, or the label of one of the images that are returned, by key."""
+        messages, parts = conversation.messages, self._template.images
+        if not any(message.attachments for message in messages):
+            return conversation, {}
+        images: dict[bytes, Image] = {}
+
+        def label(image: Image) -> str:
+            images[image.key] = image
+            return parts.label(image.key) if parts else ""
+
+        outcomes = attached.outcomes(messages, self._reader, self._context_tokens - 1)
+        written = (attached.written_out(m, own, label) for m, own in zip(messages, outcomes, strict=True))
+        return replace(conversation, messages=tuple(written)), images
+
+    def _in_order(
+        self, images: Mapping[bytes, Image], messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> list[Image]:
+        """As the template gets them: results may have been put in their calls' order."""
+        if not (images and self._template.images):
+            return []
+        return [images[key] for key in self._template.images.keys_in(self._template.shape(messages, tools)[0])]
+
+    def _with_slots(self, ids: list[int], images: Sequence[Image]) -> tuple[list[int], list[Tile]]:
+        if not (images and self._reader):
+            return ids, []
+        ids, tiles = slots.with_slots(ids, self._vocabulary.control[self._reader.slot_token], images)
+        if len(ids) >= self._context_tokens:
+            raise TooLongError(len(ids))
+        return ids, tiles
 
     def _mode(self, conversation: Conversation) -> Json:
         if reserved := _RESERVED_OPTIONS & conversation.template_options.keys():

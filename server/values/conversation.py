@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mlx_fill.parsers.tools import Tool, ToolCall
+from mlx_fill.server.values.attachment import Attachment
 from mlx_fill.server.values.generation import Limits, Sampling
 
 DEFAULT_EFFORT = "default"  # Thinking is on, at the level that the template takes when it is given none.
@@ -41,6 +42,7 @@ class Message:
     call_id: str = ""  # The call that a tool message answers.
     name: str = ""  # Who speaks, where several share a role.
     loads: tuple[Tool, ...] = ()  # Tools that enter the prompt here, and not in its opening.
+    attachments: tuple[Attachment, ...] = ()  # Each stands where the content has its mark.
 
 
 @dataclass(frozen=True, slots=True)

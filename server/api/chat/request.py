@@ -9,9 +9,8 @@ from pydantic import BeforeValidator, Field
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.shared import attachments
 from mlx_fill.server.api.shared.answers import Constrained
-from mlx_fill.server.api.shared.content import Content, Role, joined, spoken, text_of
+from mlx_fill.server.api.shared.content import Content, Part, Role, spoken
 from mlx_fill.server.api.shared.fields import (
     Body,
     Completing,
@@ -58,14 +57,15 @@ class ChatMessage(Body):
     audio: Json | None = None
 
     def message(self) -> Message:
-        audio = "" if self.audio is None else attachments.stand_in("audio clip", self.audio)
-        text = joined((text_of(self.content), self.refusal, audio))
+        parts = [*self.content, Part(text=self.refusal)] if self.refusal else [*self.content]
+        if self.audio is not None:
+            parts.append(Part.model_validate({"type": "audio"}))
         if self.role == "tool" or self.role == "function":
-            return Message("tool", text, call_id=self.tool_call_id)
+            return spoken("tool", parts, call_id=self.tool_call_id)
         if self.role != "assistant":
-            return spoken(self.role, text, self.name)
+            return spoken(self.role, parts, name=self.name)
         reasoning = self.reasoning_content or self.reasoning
-        return Message("assistant", text, reasoning, tuple(self.calls()), name=self.name)
+        return spoken("assistant", parts, reasoning=reasoning, calls=tuple(self.calls()), name=self.name)
 
     def calls(self) -> Iterator[ToolCall]:
         for call in self.tool_calls or [ChatCall(function=self.function_call)]:

@@ -34,7 +34,7 @@ class EmbeddingsRequest(Body):
     model: str | None = None
     input: Annotated[
         Many[Annotated[str, at_most("tokenize_characters")]],
-        at_most("parts"),
+        at_most("texts"),
         BeforeValidator(_texts, json_schema_input_type=str | list[str]),
     ]
     encoding_format: Literal["float", "base64"] = "float"

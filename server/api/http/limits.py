@@ -1,4 +1,4 @@
-"""Every limit on a request, in one place. docs/limits.md states them."""
+"""Every limit on a request but those on images, which are `ImageLimits`. docs/limits.md states them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 @dataclass(frozen=True, slots=True)
 class RequestLimits:
-    body_bytes: int = 64 * 2**20
+    body_bytes: int = 128 * 2**20
     text_bytes: int = 16 * 2**20  # The body without its attachments' base64.
     large_bodies: int = 2  # Those over `text_bytes` that are held at once. Others wait.
     body_seconds: int = 60
@@ -23,6 +23,7 @@ class RequestLimits:
     schema_bytes: int = 256 * 2**10
     answer_choices: int = 4096
     documents: int = 1024
+    texts: int = 2048  # To embed, or to rerank.
     choices: int = 16
     completions: int = 64
     stop_strings: int = 64
@@ -35,6 +36,7 @@ class RequestLimits:
     stored_responses: int = 1024
     stored_bytes: int = 64 * 2**20
     stored_item_bytes: int = 32 * 2**20
+    stored_image_bytes: int = 256 * 2**20
 
 
 LIMITS = RequestLimits()

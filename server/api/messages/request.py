@@ -9,7 +9,7 @@ from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.messages.tool_types import DeclaredTool, MessagesToolChoice, toolbox_of
 from mlx_fill.server.api.messages.turns import MessagesTurn, read_turns
 from mlx_fill.server.api.shared.answers import AnswerFormat, Constrained
-from mlx_fill.server.api.shared.content import Content, joined, whole_turns
+from mlx_fill.server.api.shared.content import attachments_of, Content, joined, whole_turns
 from mlx_fill.server.api.shared.fields import Body, Many, Stop, TokenLimit, Unsupported
 from mlx_fill.server.api.shared.templated import Effort, Templated
 from mlx_fill.server.values.conversation import AnswerSchema, Conversation, Message, RequestError
@@ -47,10 +47,11 @@ class MessagesRequest(Templated, Constrained):
         if not any(turn.content or turn.role == "assistant" for turn in self.messages):
             raise RequestError("messages: every message is empty.", "messages")
         system = joined(BILLING_LINE.sub("", part.text) for part in self.system)
+        opening = Message("system", system, attachments=attachments_of(self.system))
         toolbox = toolbox_of(self.tools)
         turns = whole_turns(read_turns(self.messages, toolbox))
         conversation = toolbox.conversation(
-            (Message("system", system), *turns) if system else turns, self.tool_choice.choice()
+            (opening, *turns) if system else turns, self.tool_choice.choice()
         )
         final = conversation.messages[-1]
         answer, grammar = self.answer_form(self._answer())

@@ -10,7 +10,7 @@ from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.messages.tool_types import ChangedTool
-from mlx_fill.server.api.shared.content import Part, as_parts, as_summary, joined, text_in, text_of
+from mlx_fill.server.api.shared.content import Part, as_parts, as_summary, attachments_of, joined, read_as_part, spoken
 from mlx_fill.server.api.shared.fields import Body, Many
 from mlx_fill.server.api.shared.functions import Arguments
 from mlx_fill.server.api.shared.templated import Effort
@@ -63,7 +63,7 @@ class ContentBlock(Part, ToolChange):
             return {
                 "type": "tool_result",
                 "tool_use_id": str(part.get("tool_use_id")),
-                "content": _references(part.get("content")) or text_in(part),
+                "content": _references(part.get("content")) or read_as_part(part),
                 "is_error": part.get("is_error") is True,
             }
         if kind == "tool_reference":
@@ -77,14 +77,15 @@ class ContentBlock(Part, ToolChange):
 
     def messages(self, toolbox: Toolbox) -> Iterator[Message]:
         text = joined(block.text or block.tool_name for block in self.content)
+        attachments = attachments_of(self.content)
         if self.type == "tool_result":
             loads = toolbox.load(block.tool_name for block in self.content)
             # Templates have no flag for a failed call, so the text has to say it.
             text = f"Error: {text}" if self.is_error else text
-            yield Message("tool", text, call_id=self.tool_use_id, loads=loads)
+            yield Message("tool", text, call_id=self.tool_use_id, loads=loads, attachments=attachments)
         elif self.type == "compaction":
             if text:
-                yield Message("user", as_summary(text))
+                yield Message("user", as_summary(text), attachments=attachments)
             for change in self.tool_changes:
                 yield from change.messages(toolbox)
         else:
@@ -112,9 +113,9 @@ class MessagesTurn(Body):
     def said(self, blocks: Sequence[ContentBlock]) -> Iterator[Message]:
         calls = tuple(ToolCall(b.id, b.name, b.input) for b in blocks if b.type == "tool_use")
         if self.role == "assistant":
-            yield Message("assistant", text_of(blocks), joined(b.thinking for b in blocks), calls)
+            yield spoken("assistant", blocks, reasoning=joined(b.thinking for b in blocks), calls=calls)
             return
-        yield Message(self.role, text_of(blocks))
+        yield spoken(self.role, blocks)
         if calls:
             yield Message("assistant", calls=calls)
 

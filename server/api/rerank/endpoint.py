@@ -33,7 +33,7 @@ Document = Annotated[Json, BeforeValidator(_as_object, json_schema_input_type=st
 class RerankRequest(Body):
     model: str | None = None
     query: Annotated[str, Field(min_length=1), at_most("tokenize_characters")]
-    documents: Annotated[Many[Document], at_most("parts")]
+    documents: Annotated[Many[Document], at_most("texts")]
     top_n: int | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
     rank_fields: Annotated[Many[str], at_most("parts")] = ("text",)
     return_documents: bool = True

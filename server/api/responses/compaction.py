@@ -8,11 +8,12 @@ from mlx_fill.server.api.http.body import parse_json
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.responses.history import ITEMS, as_json, lost
 from mlx_fill.server.api.responses.items import InputItem
-from mlx_fill.server.api.shared.content import as_summary, text_of
+from mlx_fill.server.api.shared.content import as_summary, attachments_of, text_of
 from mlx_fill.server.values.conversation import Conversation, Message, ToolChoice
 from mlx_fill.server.values.generation import Limits
 
 SEAL = "mlx-fill.1."  # Tells our items from those that only OpenAI can read.
+IMAGE_CHARACTERS = 4000  # Text of about as many tokens as a screenshot.
 REQUEST = (
     "Stop here and write a summary that will replace the conversation above. Give the goal, the user's "
     "wishes, what has been done and found, exact names, paths and values that are still needed, and what "
@@ -73,7 +74,9 @@ def retained(history: Sequence[InputItem], characters: int) -> list[InputItem]:
     for item in reversed(history):
         if item.type != "message" or item.role == "assistant":
             continue
-        characters -= len(text_of(item.content)) if item.role == "user" else 0
+        if item.role == "user":
+            images = sum(bool(attachment.source) for attachment in attachments_of(item.content))
+            characters -= len(text_of(item.content)) + IMAGE_CHARACTERS * images
         if item.role != "user" or characters >= 0:
             kept.append(item)
     return kept[::-1]

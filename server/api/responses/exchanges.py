@@ -12,6 +12,7 @@ from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.responses.summary import CompactedWriter, SummaryWriter
 from mlx_fill.server.api.responses.writer import ResponsesWriter
 from mlx_fill.server.api.service.backend import Backend
+from mlx_fill.server.api.shared.content import attachments_of
 from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.values.conversation import Conversation
 
@@ -33,7 +34,7 @@ class Responses:
         catalogue = Catalogue(request.tools)
         conversation = request.continuing(items, catalogue)
         if not (request.only_compacts or self._is_due(request, conversation)):
-            keep = partial(self._keep, request, as_json(history) if request.store else b"")
+            keep = partial(self._keep, request, self._stored(request, history))
             writer = ResponsesWriter(request, context, catalogue.offers, keep)
             conversation = self._truncated(request, conversation)
             return Exchange(conversation, writer, request.stream, on_start=writer.note_start)
@@ -44,7 +45,7 @@ class Responses:
         seal = partial(compaction.sealed, history=items)
         if isinstance(request, CompactRequest):
             return Exchange(asking, CompactedWriter(request, context, seal, retained), stream=False)
-        keep = partial(self._keep, request, as_json(retained))
+        keep = partial(self._keep, request, self._stored(request, retained))
         summary = SummaryWriter(request, context, catalogue.offers, keep, seal)
 
         def compacted() -> Conversation:
@@ -76,6 +77,12 @@ class Responses:
 
     def _count(self, conversation: Conversation) -> int:
         return len(self._backend.render(conversation)[1])
+
+    def _stored(self, request: ResponsesRequest, items: list[InputItem]) -> bytes:
+        if not request.store:
+            return b""
+        self.store.keep_images(attachments_of(part for item in items for part in (*item.content, *item.output)))
+        return as_json(items)
 
     def _keep(self, request: ResponsesRequest, history: bytes, response: Json) -> None:
         if request.store:

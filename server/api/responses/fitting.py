@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from mlx_fill.server.values.attachment import MARK
 from mlx_fill.server.values.conversation import Conversation, Message, RequestError
 
 Fits = Callable[[Conversation], bool]
@@ -61,4 +62,7 @@ def _clip(message: Message, most: int) -> Message:
     text = message.content
     if message.role == "system" or len(text) <= most:
         return message
-    return replace(message, content=f"{text[: most // 2]}\n[…]\n{text[-(most // 2) :]}")
+    head, tail = most // 2, len(text) - most // 2
+    for mark in MARK.finditer(text):  # An attachment stays whole or goes whole.
+        head, tail = (mark.start() if mark.start() < cut < mark.end() else cut for cut in (head, tail))
+    return replace(message, content=f"{text[:head]}\n[…]\n{text[tail:]}")

@@ -38,7 +38,7 @@ def _recall(store: Store, response_id: str | None) -> list[InputItem]:
             "previous_response_id",
             "previous_response_not_found",
         )
-    return ITEMS.validate_python(stored)
+    return ITEMS.validate_python(stored, context=store.image)
 
 
 def _resolve(store: Store, items: Sequence[InputItem]) -> Iterator[InputItem]:

@@ -9,9 +9,8 @@ from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.responses.catalogue import SEARCH, Catalogue, ToolList, ToolUpdate, flat_name
-from mlx_fill.server.api.shared import attachments
 from mlx_fill.server.api.shared.answers import AnswerFormat
-from mlx_fill.server.api.shared.content import TEXT_KEYS, Content, Role, spoken, text_in, text_of
+from mlx_fill.server.api.shared.content import TEXT_KEYS, Content, Role, attachments_of, read_as_part, spoken, text_of
 from mlx_fill.server.api.shared.fields import Body, Many
 from mlx_fill.server.api.shared.functions import Arguments
 from mlx_fill.server.api.shared.templated import ReasoningOptions
@@ -75,9 +74,9 @@ class InputItem(Body):
         if self.type == "message":
             if self.role is None:
                 raise RequestError("input: a message needs a role.", "input")
-            yield spoken(self.role, text_of(self.content), self.name)
+            yield spoken(self.role, self.content, name=self.name)
         elif self.type == "reasoning" and (text := text_of(self.content or self.summary)):
-            yield Message("assistant", reasoning=text)
+            yield Message("assistant", reasoning=text, attachments=attachments_of(self.content or self.summary))
         elif self.type in CALLS:
             name = SEARCH if self.type == "tool_search_call" else flat_name(self.namespace, self.name)
             arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
@@ -91,32 +90,30 @@ class InputItem(Body):
         elif self.type == "configuration_update":
             yield from self.configuration.tools.messages(catalogue)
         if self.type in RESULTS or (self.type in CALLS and self.output):
-            yield Message("tool", text_of(self.output), call_id=self.call_id)
+            yield spoken("tool", self.output, call_id=self.call_id)
 
 
 def _in_known_terms(kind: str, item: Json) -> Json:
     """A history that began on a hosted model holds the calls and results of its built-in tools."""
     call_id = str(item.get("call_id") or item.get("id") or "")
-    if kind == "image_generation_call":
-        text = attachments.stand_in("image", item)
-    else:
-        text = text_in(item | {"type": None})  # A `file_search_call` is not a file.
+    # A `file_search_call` is not a file.
+    part = read_as_part(item | {"type": "image" if kind == "image_generation_call" else None})
     if kind.endswith("_output"):
-        return {"type": "function_call_output", "call_id": call_id, "output": text}
+        return {"type": "function_call_output", "call_id": call_id, "output": part}
     # A hosted call has its result inside it. Where that was not kept, there is nothing to show.
-    if "call_id" in item or (kind.endswith("_call") and text):
+    if "call_id" in item or (kind.endswith("_call") and part["text"]):
         arguments = {key: value for key, value in item.items() if key not in NOT_ARGUMENTS and value}
         return {
             "type": "function_call",
             "call_id": call_id,
             "name": str(item.get("name") or kind.removesuffix("_call")),
             "arguments": item.get("arguments", arguments),
-            "output": text or None,
+            "output": part if part["text"] else None,
         }
-    if not (text := text_in(item) if not kind.endswith("_call") else ""):
+    if kind.endswith("_call") or not (part := read_as_part(item))["text"]:
         return {"type": kind}
     role = item.get("role")
-    return {"role": role if role in get_args(Role) else "user", "content": text}
+    return {"role": role if role in get_args(Role) else "user", "content": part}
 
 
 def _as_items(value: Any) -> Any:

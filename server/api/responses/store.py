@@ -1,11 +1,13 @@
 """Finished responses and their output items, kept in memory by id."""
 
 import json
+from collections.abc import Iterable
 
 from mlx_fill.configs.lru import Lru
 from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS, RequestLimits
 from mlx_fill.server.api.http.wire import Json, dumps
+from mlx_fill.server.values.attachment import Attachment
 
 ENTRY_BYTES = 256  # What an item's id and its place in the map take.
 
@@ -19,6 +21,16 @@ class Store:
         )
         # Apart from their responses, so that a conversation keeps alive all that it still refers to.
         self._items: Lru[bytes] = Lru(limits.stored_item_bytes, lambda item: len(item) + ENTRY_BYTES)
+        self._images: Lru[str] = Lru(limits.stored_image_bytes, lambda source: len(source) + ENTRY_BYTES)
+
+    def keep_images(self, attachments: Iterable[Attachment]) -> None:
+        """A history holds only their marks, so each is kept once however many turns follow it."""
+        for attachment in attachments:
+            self._images.put(attachment.mark, attachment.source)
+
+    def image(self, mark: str) -> str:
+        """Its source, or nothing if it has been dropped."""
+        return self._images.get(mark) or ""
 
     def keep(self, history: bytes, response: Json) -> None:
         """`history` is the JSON list of the items that came before the response's output."""

@@ -1,5 +1,6 @@
 """Replies whose output opens with a compaction item, which has the model's summary inside it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,9 +11,10 @@ from mlx_fill.server.api.responses.catalogue import OfferedTool
 from mlx_fill.server.api.responses.items import InputItem
 from mlx_fill.server.api.responses.request import ResponsesRequest
 from mlx_fill.server.api.responses.writer import ResponsesWriter
-from mlx_fill.server.api.shared.content import text_of
+from mlx_fill.server.api.shared.content import attachments_of, text_of
 from mlx_fill.server.api.shared.dialect import RequestContext
 from mlx_fill.server.api.shared.usage import total
+from mlx_fill.server.values.attachment import MARK, Attachment
 from mlx_fill.server.values.generation import Update
 
 Seal = Callable[[str], Json]  # Makes the item from the summary.
@@ -79,8 +81,18 @@ class CompactedWriter(SummaryWriter):
         }
 
 
+def _part(piece: Attachment | str) -> Json:
+    if isinstance(piece, str):
+        return {"type": "input_text", "text": piece}
+    if not piece.source:
+        return _part(piece.note("the conversation was compacted"))
+    return {"type": "input_image", "image_url": piece.source, "detail": "low" if piece.low_detail else "auto"}
+
+
 def _message(item: InputItem) -> Json:
-    content = [{"type": "input_text", "text": text_of(item.content)}]
+    attachments = {attachment.mark: attachment for attachment in attachments_of(item.content)}
+    pieces = re.split(f"\n?({MARK.pattern})\n?", text_of(item.content))
+    content = [_part(attachments.get(piece, piece)) for piece in pieces if piece or len(pieces) == 1]
     return {
         "type": "message",
         "id": new_id("msg_"),

@@ -1,6 +1,6 @@
 """The text of messages. A client sends its history again with every turn, so no kind of part is refused."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,6 +10,7 @@ from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.shared import attachments
 from mlx_fill.server.api.shared.fields import Body, Many
+from mlx_fill.server.values.attachment import Attachment
 from mlx_fill.server.values.conversation import Message
 
 Role = Literal["system", "developer", "user", "assistant"]
@@ -27,20 +28,25 @@ def joined(texts: Iterable[str]) -> str:
     return "\n".join(filter(None, texts))
 
 
-def text_in(value: Any) -> str:
-    """Whatever a model could read in a block or item of any type, with a stand-in for each attachment."""
+def read_as_part(value: Any) -> Json:
+    """Whatever a model could read in a block or item of any type, as the fields of one `Part`."""
+    found: list[Attachment] = []
+    return {"type": "text", "text": _text_in(value, found), "attached": tuple(found)}
+
+
+def _text_in(value: Any, found: list[Attachment]) -> str:
     if isinstance(value, str):
         return "" if value.startswith("data:") and ";base64," in value[:100] else value
     if isinstance(value, list):
-        return joined(map(text_in, value))
+        return joined(_text_in(item, found) for item in value)
     if not isinstance(value, dict):
         return ""
     if value.get("type") == "text" and "data" in value:  # The source of a plain-text document.
-        return text_in(value["data"])
+        return _text_in(value["data"], found)
     kind = attachments.kind_of(value)
     if kind and not _holds_text(value):
-        return attachments.stand_in(kind, value)
-    return joined(text_in(value.get(key)) for key in (*LABEL_KEYS, *TEXT_KEYS))
+        return attachments.stand_in(kind, value, found)
+    return joined(_text_in(value.get(key), found) for key in (*LABEL_KEYS, *TEXT_KEYS))
 
 
 def _holds_text(attachment: Json) -> bool:
@@ -55,19 +61,21 @@ class Part(Body):
 
     type: str = "text"
     text: str = ""
+    attached: attachments.Attachments = ()  # Those whose marks are in the text.
 
     @model_validator(mode="before")
     @classmethod
     def _read_any_type(cls, part: Any) -> Any:
         if isinstance(part, str):
             return {"text": part}
-        if isinstance(part, dict) and part.get("type") not in cls.known:
-            return cls.in_known_terms(part)
-        return part
+        if not isinstance(part, dict) or part.get("type") in cls.known:
+            return part
+        is_stored = part.keys() == {"text", "attached"}
+        return part if is_stored else cls.in_known_terms(part)
 
     @classmethod
     def in_known_terms(cls, part: Json) -> Json:
-        return {"text": text_in(part)}
+        return read_as_part(part)
 
 
 def as_parts(content: Any) -> Any:
@@ -87,8 +95,13 @@ def as_summary(text: str) -> str:
     return f"This summary stands for the conversation so far. Go on from where it ends.\n\n{text}"
 
 
-def spoken(role: Role, text: str, name: str = "") -> Message:
-    return Message("system" if role == "developer" else role, text, name=name)
+def attachments_of(parts: Iterable[Part]) -> tuple[Attachment, ...]:
+    return tuple(attachment for part in parts for attachment in part.attached)
+
+
+def spoken(role: Role | Literal["tool"], parts: Sequence[Part], **fields: Any) -> Message:
+    role = "system" if role == "developer" else role
+    return Message(role, text_of(parts), attachments=attachments_of(parts), **fields)
 
 
 def whole_turns(pieces: Iterable[Message]) -> tuple[Message, ...]:
@@ -98,6 +111,8 @@ def whole_turns(pieces: Iterable[Message]) -> tuple[Message, ...]:
         run = list(group)
         if role == "assistant":
             content, reasoning = joined(m.content for m in run), joined(m.reasoning for m in run)
-            run = [Message(role, content, reasoning, tuple(call for m in run for call in m.calls))]
+            calls = tuple(call for m in run for call in m.calls)
+            files = tuple(attachment for m in run for attachment in m.attachments)
+            run = [Message(role, content, reasoning, calls, attachments=files)]
         messages += run
     return tuple(messages)

@@ -1,10 +1,11 @@
 """A loaded model behind one call: a pass over segments of tokens."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,6 +19,10 @@ from mlx_fill.server.engine.stock.packing import Packer, Shortcuts
 from mlx_fill.server.engine.stock.recurrent import RecurrentCache, restack
 from mlx_fill.server.engine.stock.scores import score_bytes
 from mlx_fill.server.engine.stock.window import UNDO_TOKENS
+from mlx_fill.server.engine.vision import passes
+from mlx_fill.server.engine.vision.family import Family
+from mlx_fill.server.engine.vision.tower import Tower
+from mlx_fill.server.values.input import Tile
 
 __all__ = ["UNDO_TOKENS", "Model", "Output", "Segment"]
 
@@ -39,6 +44,8 @@ class Segment:
     tokens: mx.array
     logits: int  # How many of the last tokens need them.
     room_tokens: int = 0  # The length that the cache is known to reach, so that it grows only once.
+    tiles: Sequence[Tile] = ()  # All of the sequence's images.
+    features: Mapping[Tile, mx.array] = field(default_factory=dict)  # Of the tiles that it overlaps.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,13 +63,14 @@ class Output:
 
 
 class Model:
-    def __init__(self, module: nn.Module, kv_bits: int | None = None, may_pack: bool = True) -> None:
+    def __init__(self, module: nn.Module, kv_bits: int | None = None, may_pack: bool = True, family: Family | None = None) -> None:
+        """`family` is that of a model that sees."""
         self._module = module
+        self.tower = Tower(family, module) if family else None
         self._kv_bits = kv_bits
         self._packer = Packer(module)
         self.shortcuts = Shortcuts()
         self.packs = self.undoes = False
-        self.added_bytes = 0  # What it has loaded or kept since start-up, which the ledger counts.
         probe = self.new_cache()
         self._recurrent = [at for at, layer in enumerate(probe.layers) if isinstance(layer, RecurrentCache)]
         try:
@@ -77,13 +85,19 @@ class Model:
         self.footprint = footprint(probe.layers, partial(self._grown, probe))
         self._find_abilities(expected, may_pack)
 
+    @property
+    def added_bytes(self) -> int:
+        """What it has loaded or kept since start-up, which the ledger counts."""
+        return self.tower.nbytes if self.tower else 0
+
     def new_cache(self) -> Cache:
         return Cache(*states.new_layers(self._module, self._kv_bits))
 
     def forward(self, segments: Sequence[Segment]) -> list[Output]:
-        if self.packs or len(segments) == 1:
-            return self._pass(segments)
-        return [self._pass([segment])[0] for segment in segments]
+        """A segment with images runs alone, since it has embeddings, positions and masks of its own."""
+        shares = [self.packs and not segment.features for segment in segments]
+        together = iter(self._pass(list(compress(segments, shares))) if any(shares) else ())
+        return [next(together) if share else self._pass([s])[0] for s, share in zip(segments, shares, strict=True)]
 
     def _pass(self, segments: Sequence[Segment]) -> list[Output]:
         kinds = [self._kind(segment, number) for number, segment in enumerate(segments)]
@@ -108,13 +122,9 @@ class Model:
         wanted = [
             at for part, end in zip(segments, ends, strict=True) for at in range(end - part.logits, end)
         ]
-        logits, hidden = self._packer.forward(
-            mx.concatenate([segment.tokens.astype(mx.int32) for segment in segments]),
-            [segment.cache.begin_pass(segment.room_tokens) for segment in segments],
-            groups,
-            None if len(wanted) == ends[-1] else mx.array(wanted or [0]),
-            self.shortcuts,
-        )
+        places = None if len(wanted) == ends[-1] else mx.array(wanted or [0])
+        with self._inputs(segments) as (tokens, embeddings, caches):
+            logits, hidden = self._packer.forward(tokens, caches, groups, places, self.shortcuts, embeddings)
         outputs, first = [], 0
         for segment, end in zip(segments, ends, strict=True):
             width = segment.tokens.size
@@ -122,6 +132,21 @@ class Model:
             outputs.append(Output(logits[first : first + segment.logits], hidden, slice(end - width, end)))
             first += segment.logits
         return outputs
+
+    def _inputs(self, segments: Sequence[Segment]) -> AbstractContextManager[passes.Inputs]:
+        tokens = mx.concatenate([segment.tokens.astype(mx.int32) for segment in segments])
+        caches = [segment.cache.begin_pass(segment.room_tokens) for segment in segments]
+        if self.tower:
+            family, first = self.tower.family, segments[0]
+            if first.features:
+                return passes.over_images(
+                    family, self._module, caches[0], first.cache.length, tokens, first.tiles, first.features
+                )
+            caches = [
+                passes.after_images(family, layers, segment.cache.length, segment.tiles)
+                for segment, layers in zip(segments, caches, strict=True)
+            ]
+        return nullcontext((tokens, None, caches))
 
     def _grown(self, cache: Cache, tokens: int) -> list[states.Layer]:
         self._grouped_pass([[Segment(cache, mx.zeros(tokens, mx.int32), 0)]])

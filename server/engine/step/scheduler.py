@@ -13,6 +13,7 @@ from mlx_fill.parsers.events import Section
 from mlx_fill.server.engine.model.model import Model, Output, Segment
 from mlx_fill.server.engine.step.admission import Admission
 from mlx_fill.server.engine.step.guessing import Guessing
+from mlx_fill.server.engine.step.looking import Looking
 from mlx_fill.server.engine.step.prefill import Chunking
 from mlx_fill.server.engine.step.sequence import Draw, Sequence
 
@@ -50,6 +51,7 @@ class Scheduler:
         self._chunking = chunking
         self._guessing = guessing
         self._announce = announce
+        self._looking = Looking(model.tower, admission, announce) if model.tower else None
 
     def step(self, in_flight: Pass) -> Pass:
         """Takes the pass that the last step left in flight, if any, and gives the one that this step leaves.
@@ -78,6 +80,8 @@ class Scheduler:
         chunking, guessing = self._chunking, self._guessing
         short_width = guessing.known_width if guessing else attrgetter("backlog")
         widths = chunking.share_out(self._admission.runnable(), short_width)
+        if self._looking:
+            widths = self._looking.ready(widths)
         carriers = [sequence for sequence in widths if chunking.can_carry_guess(sequence, widths[sequence])]
         guesses = dict.fromkeys(widths, Guess()) | {s: _awaiting_logprobs(s) for s in carriers}
         if guessing:

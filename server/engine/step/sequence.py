@@ -13,6 +13,7 @@ from mlx_fill.server.engine.model.model import Model, Segment
 from mlx_fill.server.engine.step.request import Request
 from mlx_fill.server.engine.step.sampler import Sampler
 from mlx_fill.server.values.generation import Logprob, Mark, Origin, Token
+from mlx_fill.server.values.input import Tile
 
 _RECENT_TOKENS = 32  # Between rolling checkpoints of a reply.
 
@@ -42,6 +43,8 @@ class Sequence:
         self.started = False  # Whether it has been in a pass. Until then it has allocated nothing.
         self.passes_missed = 0  # Since it was last in one.
         self.copying = False  # Whether its last pass had a guess that held.
+        self.features: dict[Tile, mx.array] = {}  # Of the tiles that it is about to read.
+        self._tiles = request.job.input.tiles
         self._undoes = model.undoes
         self._checkpointed = len(request.job.input.ids)
 
@@ -54,17 +57,27 @@ class Sequence:
         """The next `width` known tokens, and the guess after them."""
         start, length = self.cache.length, self.request.length
         tokens = mx.array([*self.request.ids(start, start + width).tolist(), *guess.tokens])
-        return Segment(self.cache, tokens, len(guess.tokens) + 1 if start + width == length else 0, length)
+        logits = len(guess.tokens) + 1 if start + width == length else 0
+        features = {tile: self.features[tile] for tile in self.tiles_ahead(width)}
+        return Segment(self.cache, tokens, logits, length, self._tiles, features)
+
+    def tiles_ahead(self, width: int) -> list[Tile]:
+        """Those with a part in the next `width` tokens."""
+        start = self.cache.length
+        if not self._tiles or start >= self._tiles[-1].end:
+            return []
+        return [tile for tile in self._tiles if tile.overlaps(start, start + width)]
 
     def segment_after(self, unread: Draw) -> Segment:
         """The one token of a draw, whatever it turns out to be."""
-        return Segment(self.cache, unread.ids, 1)
+        return Segment(self.cache, unread.ids, 1, tiles=self._tiles)
 
     def note_pass(self, width: int) -> None:
         """It has just been in a pass with this many tokens."""
         self.started, self.passes_missed = True, 0
         self.reply.tally.passes[width] = self.reply.tally.passes.get(width, 0) + 1
         marks, end = self.request.marks, self.cache.length
+        self.features = {tile: rows for tile, rows in self.features.items() if tile.end > end}
         for position in sorted(mark for mark in marks if end - width < mark <= end):
             self.cache.checkpoint(position, marks.pop(position))
 

@@ -73,10 +73,11 @@ class Packer:
         stacked: Sequence[Group],
         wanted: mx.array | None,
         shortcuts: Shortcuts,
+        embeddings: mx.array | None = None,
     ) -> tuple[mx.array, mx.array | None]:
         """Logits of the `wanted` tokens, or of all; and all states after the final norm, if they show.
 
-        Segments that are too wide to be undone must come last.
+        Segments that are too wide to be undone must come last. `embeddings` replace those of the tokens.
         """
         segments = groups_of([[width] for group in stacked for width in group.widths])
 
@@ -86,8 +87,9 @@ class Packer:
 
         cache = caches[0] if len(caches) == 1 else [each(layer) for layer in zip(*caches, strict=True)]
         this = _Pass(shortcuts, segments, stacked, wanted)
+        given = {} if embeddings is None else {"input_embeddings": embeddings[None]}
         with holding(_PASS, this):
-            logits: mx.array = self._model(tokens[None], cache=cache)[0]
+            logits: mx.array = self._model(tokens[None], cache=cache, **given)[0]
         if this.states:  # No logit needs the new states, and unevaluated they would hold on to their inputs.
             logits = mx.depends(logits, this.states)
         return logits if this.wanted is None else logits[this.wanted], this.hidden

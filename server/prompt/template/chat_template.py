@@ -1,5 +1,6 @@
 """A model's jinja chat template, fed in the shapes that it accepts."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from mlx_fill.parsers.detect.spans import between, shared_end
 from mlx_fill.parsers.sentinels import CONTENT
 from mlx_fill.parsers.tools import Tool, ToolCall
 from mlx_fill.server.prompt.template import plain_tools, schemas
+from mlx_fill.server.prompt.template.image_parts import ImageParts, in_parts
 from mlx_fill.server.prompt.template.jinja import run_template
 from mlx_fill.server.prompt.template.quirks import Json, find_quirks, tool_loops
 from mlx_fill.server.prompt.template.reshape import reshape
@@ -34,8 +36,13 @@ class ChatTemplate:
         greeting = [{"role": "user", "content": _GREETING.content}]
         # Templates written only for tool use loop over `tools` without asking whether there are any.
         self._no_tools: list[Json] | None = None
+        self.images: ImageParts | None = None
+        # Some vision models' templates take content only as a list of parts.
+        self._needs_parts = False
         if not self._attempt(greeting, None):
             self._no_tools = []
+        if _GREETING.content not in self._attempt(greeting, None):
+            self._needs_parts = _GREETING.content in self._attempt([in_parts(greeting[0])], None)
         self.quirks = find_quirks(self._attempt)
         try:
             rendered = self.render([_GREETING])
@@ -90,6 +97,12 @@ class ChatTemplate:
         """This template, with past calls written into their messages' content in the given form."""
         return ChatTemplate(self.source, self._variables, calls)
 
+    def seeing(self, markup: str) -> "ChatTemplate":
+        """This template, taking images. `markup` is what the model's own template writes for one."""
+        twin = copy.copy(self)
+        twin.images = ImageParts(markup, self._attempt)
+        return twin
+
     def call_failure(self) -> str:
         """What the template raises on a call, however its arguments are given. Empty if it does not."""
         errors = []
@@ -134,6 +147,10 @@ class ChatTemplate:
         arguments["tools"] = tools or self._no_tools
         if self._calls:
             messages = [plain_tools.with_calls_in_content(message, self._calls) for message in messages]
+        if self.images:
+            messages = [self.images.shown(message) for message in messages]
+        if self._needs_parts:
+            messages = [in_parts(message) for message in messages]
         return run_template(self.source, list(messages), arguments)
 
     def _attempt(

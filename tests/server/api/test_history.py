@@ -14,7 +14,7 @@ from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
 from mlx_fill.server.api.messages.tool_types import BUILT_IN
-from mlx_fill.server.api.shared import attachments
+from mlx_fill.server.prompt import attached
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, WEATHER, asking, rendered, whole
 
 PIXELS = "iVBORw0KGgo="
@@ -116,7 +116,7 @@ def test_attachment_becomes_a_note_in_its_place(http, path, part, note):
 
 
 def test_log_tells_of_notes_once(http, caplog):
-    attachments._log_once.cache_clear()
+    attached._unread.cache_clear()
     for path in DIALECTS:
         rendered(http, path, history(path, in_turn("user", {"type": "image"})))
     assert caplog.text.count("each image") == 1

@@ -1,0 +1,31 @@
+"""Gemma 3: every image is one square, whose slots see each other in all layers."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_fill.server.engine.vision.family import Family, LookAhead, Picture
+from mlx_fill.server.values.input import Layout, Pixels
+
+
+class Gemma3(Family):
+    markup = "<start_of_image>"
+    slot_token = "<image_soft_token>"
+    processor_name = "Gemma3ImageProcessorPil"
+    tower_parts = ("vision_tower", "multi_modal_projector")
+
+    def prepare(self, picture: Picture, low_detail: bool) -> tuple[Layout, Sequence[Pixels]]:
+        square = self.processor(picture, do_pan_and_scan=False)["pixel_values"][0]
+        text = f"\n\n{self.markup}{self.slot_token}<end_of_image>\n\n"
+        return Layout(text, (self.config.get("mm_tokens_per_image", 256),)), [{"square": square}]
+
+    def encode(self, tower: nn.Module, pixels: dict[str, mx.array]) -> mx.array:
+        states = tower.vision_tower(pixels["square"].transpose(1, 2, 0)[None], output_hidden_states=True)[0]
+        features: mx.array = tower.multi_modal_projector(states)
+        # The text model multiplies all that it is given by this, rounded as here.
+        return features / mx.array(features.shape[-1] ** 0.5, mx.bfloat16).astype(features.dtype)
+
+    @property
+    def looks_ahead(self) -> LookAhead:
+        return "always"
