@@ -6,7 +6,8 @@ COPY server /src/server
 COPY fill /src/fill
 COPY parsers /src/parsers
 COPY configs /src/configs
-RUN pip install --no-cache-dir /src && rm -rf /src
+# uv, unlike pip, reads from pyproject.toml which of mlx-vlm's dependencies to leave out.
+RUN pip install --no-cache-dir 'uv<1' && cd /src && uv pip install --system --no-cache '.[vision]' && rm -rf /src
 
 RUN useradd --create-home mlx && install -d -o mlx /home/mlx/.cache
 USER mlx

@@ -81,7 +81,9 @@ class ModelCard:
         }
         template = ChatTemplate(source or _NO_TEMPLATE, special)
         card = cls.of(name, tokenizer, template, config, generation, settings.format)
-        return replace(card, folder=folder, sharded=isinstance(settings, ClusterSettings) and bool(settings.hosts))
+        return replace(
+            card, folder=folder, sharded=isinstance(settings, ClusterSettings) and bool(settings.hosts)
+        )
 
     @property
     def sight(self) -> "Family | str":

@@ -100,7 +100,9 @@ def _most_shown(images: int) -> int:
 def _refusal(message: Message, number: int, attachment: Attachment, error: ImageError) -> RequestError:
     name = f" ({attachment.name!r})" if attachment.name else ""
     place = f"the result of call {message.call_id!r:.80}" if message.role == "tool" else "the last message"
-    return RequestError(f"Image {number}{name} in {place} cannot be read: {error}.", "messages", "invalid_image")
+    return RequestError(
+        f"Image {number}{name} in {place} cannot be read: {error}.", "messages", "invalid_image"
+    )
 
 
 @cache

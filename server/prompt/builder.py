@@ -36,7 +36,13 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context_tokens: int, reader: attached.ImageReader | None = None) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        context_tokens: int,
+        reader: attached.ImageReader | None = None,
+    ) -> None:
         """`reader` is that of a model that sees."""
         self._template = template = template.seeing(reader.markup) if reader else template
         self._reader = reader
@@ -119,7 +125,9 @@ class PromptBuilder:
         """As the template gets them: results may have been put in their calls' order."""
         if not (images and self._template.images):
             return []
-        return [images[key] for key in self._template.images.keys_in(self._template.shape(messages, tools)[0])]
+        return [
+            images[key] for key in self._template.images.keys_in(self._template.shape(messages, tools)[0])
+        ]
 
     def _with_slots(self, ids: list[int], images: Sequence[Image]) -> tuple[list[int], list[Tile]]:
         if not (images and self._reader):

@@ -32,7 +32,9 @@ def next_opening(builder: PromptBuilder, conversation: Conversation, reply: Pars
         first, second = prompt_with("A"), prompt_with("B")
     except (RequestError, ValueError):  # Such as a conversation that has outgrown the context.
         return None
-    length = len(commonprefix([first.ids, second.ids])) - 2  # The last tokens could merge with the real words.
+    length = (
+        len(commonprefix([first.ids, second.ids])) - 2
+    )  # The last tokens could merge with the real words.
     if length <= max((tile.end for tile in first.tiles), default=0):
         return None
     return Input.of(first.ids[:length], {length: Mark.TURN}, first.tiles)

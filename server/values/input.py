@@ -25,7 +25,9 @@ class Layout:
 class Image:
     key: bytes  # Differs with the picture, and with the settings that it was prepared under.
     layout: Layout
-    pixels: Callable[[int], Pixels]  # Of the tile with this number. It decodes the picture again if it has to.
+    pixels: Callable[
+        [int], Pixels
+    ]  # Of the tile with this number. It decodes the picture again if it has to.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

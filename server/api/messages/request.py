@@ -9,7 +9,7 @@ from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.messages.tool_types import DeclaredTool, MessagesToolChoice, toolbox_of
 from mlx_fill.server.api.messages.turns import MessagesTurn, read_turns
 from mlx_fill.server.api.shared.answers import AnswerFormat, Constrained
-from mlx_fill.server.api.shared.content import attachments_of, Content, joined, whole_turns
+from mlx_fill.server.api.shared.content import Content, attachments_of, joined, whole_turns
 from mlx_fill.server.api.shared.fields import Body, Many, Stop, TokenLimit, Unsupported
 from mlx_fill.server.api.shared.templated import Effort, Templated
 from mlx_fill.server.values.conversation import AnswerSchema, Conversation, Message, RequestError
@@ -50,9 +50,7 @@ class MessagesRequest(Templated, Constrained):
         opening = Message("system", system, attachments=attachments_of(self.system))
         toolbox = toolbox_of(self.tools)
         turns = whole_turns(read_turns(self.messages, toolbox))
-        conversation = toolbox.conversation(
-            (opening, *turns) if system else turns, self.tool_choice.choice()
-        )
+        conversation = toolbox.conversation((opening, *turns) if system else turns, self.tool_choice.choice())
         final = conversation.messages[-1]
         answer, grammar = self.answer_form(self._answer())
         return replace(

@@ -10,7 +10,15 @@ from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.messages.tool_types import ChangedTool
-from mlx_fill.server.api.shared.content import Part, as_parts, as_summary, attachments_of, joined, read_as_part, spoken
+from mlx_fill.server.api.shared.content import (
+    Part,
+    as_parts,
+    as_summary,
+    attachments_of,
+    joined,
+    read_as_part,
+    spoken,
+)
 from mlx_fill.server.api.shared.fields import Body, Many
 from mlx_fill.server.api.shared.functions import Arguments
 from mlx_fill.server.api.shared.templated import Effort

@@ -81,7 +81,9 @@ class Responses:
     def _stored(self, request: ResponsesRequest, items: list[InputItem]) -> bytes:
         if not request.store:
             return b""
-        self.store.keep_images(attachments_of(part for item in items for part in (*item.content, *item.output)))
+        self.store.keep_images(
+            attachments_of(part for item in items for part in (*item.content, *item.output))
+        )
         return as_json(items)
 
     def _keep(self, request: ResponsesRequest, history: bytes, response: Json) -> None:

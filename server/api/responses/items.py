@@ -10,7 +10,15 @@ from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.responses.catalogue import SEARCH, Catalogue, ToolList, ToolUpdate, flat_name
 from mlx_fill.server.api.shared.answers import AnswerFormat
-from mlx_fill.server.api.shared.content import TEXT_KEYS, Content, Role, attachments_of, read_as_part, spoken, text_of
+from mlx_fill.server.api.shared.content import (
+    TEXT_KEYS,
+    Content,
+    Role,
+    attachments_of,
+    read_as_part,
+    spoken,
+    text_of,
+)
 from mlx_fill.server.api.shared.fields import Body, Many
 from mlx_fill.server.api.shared.functions import Arguments
 from mlx_fill.server.api.shared.templated import ReasoningOptions
@@ -76,7 +84,9 @@ class InputItem(Body):
                 raise RequestError("input: a message needs a role.", "input")
             yield spoken(self.role, self.content, name=self.name)
         elif self.type == "reasoning" and (text := text_of(self.content or self.summary)):
-            yield Message("assistant", reasoning=text, attachments=attachments_of(self.content or self.summary))
+            yield Message(
+                "assistant", reasoning=text, attachments=attachments_of(self.content or self.summary)
+            )
         elif self.type in CALLS:
             name = SEARCH if self.type == "tool_search_call" else flat_name(self.namespace, self.name)
             arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments

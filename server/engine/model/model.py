@@ -63,7 +63,13 @@ class Output:
 
 
 class Model:
-    def __init__(self, module: nn.Module, kv_bits: int | None = None, may_pack: bool = True, family: Family | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        kv_bits: int | None = None,
+        may_pack: bool = True,
+        family: Family | None = None,
+    ) -> None:
         """`family` is that of a model that sees."""
         self._module = module
         self.tower = Tower(family, module) if family else None
@@ -97,7 +103,9 @@ class Model:
         """A segment with images runs alone, since it has embeddings, positions and masks of its own."""
         shares = [self.packs and not segment.features for segment in segments]
         together = iter(self._pass(list(compress(segments, shares))) if any(shares) else ())
-        return [next(together) if share else self._pass([s])[0] for s, share in zip(segments, shares, strict=True)]
+        return [
+            next(together) if share else self._pass([s])[0] for s, share in zip(segments, shares, strict=True)
+        ]
 
     def _pass(self, segments: Sequence[Segment]) -> list[Output]:
         kinds = [self._kind(segment, number) for number, segment in enumerate(segments)]

@@ -15,7 +15,9 @@ _TEXT_WEIGHT = re.compile(r"(?:model\.text_model\.|language_model\.(?:model\.)?|
 class SmolVlmArgs:
     @staticmethod
     def from_dict(config: dict[str, Any]) -> Any:
-        text = transformers.LlamaConfig(**config["text_config"]).to_dict()  # The file leaves out what has its default.
+        text = transformers.LlamaConfig(
+            **config["text_config"]
+        ).to_dict()  # The file leaves out what has its default.
         return llama.ModelArgs.from_dict(text | {"rope_theta": text["rope_parameters"]["rope_theta"]})
 
 

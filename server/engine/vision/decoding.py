@@ -67,7 +67,7 @@ def _reduction(picture: Image.Image) -> int:
 
 
 def _in_rgb(picture: Image.Image) -> Image.Image:
-    """What is transparent becomes white, or black where all that shows is light, as in a dark theme's logo."""
+    """What is transparent becomes white, or black where all that shows is light, such as white writing."""
     if picture.mode.startswith("I"):  # Converting 16-bit grey would clip it, and not scale it.
         picture = picture.point(lambda grey: grey / 257).convert("L")
     if not picture.has_transparency_data:

@@ -73,5 +73,7 @@ def _positions(tiles: Sequence[Tile], start: int, width: int) -> mx.array:
         if tile.overlaps(start, start + width):
             inside = (places >= tile.start) & (places < tile.end)
             rows, columns = np.divmod(places[inside] - tile.start, tile.image.layout.columns)
-            positions[:, inside] = tile.start + _shift(tiles, tile.start) + np.stack([0 * rows, rows, columns])
+            positions[:, inside] = (
+                tile.start + _shift(tiles, tile.start) + np.stack([0 * rows, rows, columns])
+            )
     return mx.array(positions.astype(np.int32))

@@ -38,8 +38,8 @@ class Tower:
             whole, module = load_model(self.family.folder, lazy=True), nn.Module()
             for name in self.family.tower_parts:
                 module[name] = whole[name]
-            # MLX's CPU back end has a BLAS only for float32.
-            module.set_dtype(mx.float32 if mx.default_device() == mx.Device(mx.cpu) else self._dtype)
+            if mx.default_device() == mx.Device(mx.cpu):  # It has a BLAS only for float32.
+                module.set_dtype(mx.float32)
             self._module, self._weight_bytes = module, _bytes_of(module)
         return self._module
 

@@ -76,7 +76,10 @@ def test_compressed_body_is_refused_by_name(http):
 
 
 def test_body_without_a_length_is_held_to_the_limit(http):
-    assert http.post(CHAT, content=(b" " * 2**20 for _ in range(LIMITS.body_bytes // 2**20 + 1))).status_code == 413
+    assert (
+        http.post(CHAT, content=(b" " * 2**20 for _ in range(LIMITS.body_bytes // 2**20 + 1))).status_code
+        == 413
+    )
 
 
 @pytest.mark.parametrize("path", DIALECTS)

@@ -33,11 +33,18 @@ def image(path, url=PNG):
 
 
 def user(*parts):
-    return {"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}
+    return {
+        "role": "user",
+        "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts],
+    }
 
 
 def body(path, *entries):
-    return {"input" if path == RESPONSES else "messages": list(entries), "max_tokens": 2, "max_output_tokens": 2}
+    return {
+        "input" if path == RESPONSES else "messages": list(entries),
+        "max_tokens": 2,
+        "max_output_tokens": 2,
+    }
 
 
 def call_and_result(path, part):
@@ -60,7 +67,11 @@ def call_and_result(path, part):
 
 def test_every_dialect_gives_one_prompt_for_images_from_users_and_tools(http):
     [prompt] = {
-        rendered(http, path, body(path, user("Before.", image(path), "After."), *call_and_result(path, image(path))))
+        rendered(
+            http,
+            path,
+            body(path, user("Before.", image(path), "After."), *call_and_result(path, image(path))),
+        )
         for path in DIALECTS
     }
     assert f"Before.{SHOWN}After." in prompt
@@ -70,7 +81,10 @@ def test_every_dialect_gives_one_prompt_for_images_from_users_and_tools(http):
 @pytest.mark.parametrize(
     ("path", "entry"),
     [
-        (RESPONSES, {"type": "computer_call_output", "output": {"type": "computer_screenshot", "image_url": PNG}}),
+        (
+            RESPONSES,
+            {"type": "computer_call_output", "output": {"type": "computer_screenshot", "image_url": PNG}},
+        ),
         (RESPONSES, user({"type": "input_file", "filename": "a.png", "file_data": PNG})),
         (CHAT, user({"type": "image_url", "image_url": PNG})),
         (MESSAGES, user({"type": "mcp_tool_result", "content": [image(MESSAGES)]})),
@@ -140,7 +154,9 @@ def test_images_count_towards_the_context(http):
 def test_stored_response_keeps_its_images(http):
     first = whole(http, RESPONSES, body(RESPONSES, user(image(RESPONSES), "What?")))
     second = whole(http, RESPONSES, body(RESPONSES, user("And?")) | {"previous_response_id": first["id"]})
-    assert SHOWN in rendered(http, RESPONSES, body(RESPONSES, user("So?")) | {"previous_response_id": second["id"]})
+    assert SHOWN in rendered(
+        http, RESPONSES, body(RESPONSES, user("So?")) | {"previous_response_id": second["id"]}
+    )
 
 
 def test_compaction_hands_the_users_images_back(obedient):

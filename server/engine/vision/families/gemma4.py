@@ -19,19 +19,29 @@ class Gemma4(Family):
     def prepare(self, picture: Picture, low_detail: bool) -> tuple[Layout, Sequence[Pixels]]:
         budget = _LOW_DETAIL_SLOTS if low_detail else self.processor.max_soft_tokens
         patch, pooling = self._patching()
-        padded = self.processor(picture, max_soft_tokens=budget, patch_size=patch, pooling_kernel_size=pooling)
+        padded = self.processor(
+            picture, max_soft_tokens=budget, patch_size=patch, pooling_kernel_size=pooling
+        )
         slots = int(padded["num_soft_tokens_per_image"][0])
-        pixels = {name: padded[name][:, : slots * pooling**2] for name in ("pixel_values", "image_position_ids")}
+        pixels = {
+            name: padded[name][:, : slots * pooling**2] for name in ("pixel_values", "image_position_ids")
+        }
         return Layout(f"<|image>{self.slot_token}<image|>", (slots,)), [pixels]
 
     def encode(self, tower: nn.Module, pixels: dict[str, mx.array]) -> mx.array:
         states = tower[self.tower_parts[0]](pixels["pixel_values"], pixels["image_position_ids"])
         features: mx.array = tower.embed_vision(states)
-        return features / float(features.shape[-1] ** 0.5)  # The text model multiplies all it is given by this.
+        return features / float(
+            features.shape[-1] ** 0.5
+        )  # The text model multiplies all it is given by this.
 
     @property
     def looks_ahead(self) -> LookAhead:
-        return "in windows" if self.config["text_config"].get("use_bidirectional_attention") == "vision" else "never"
+        return (
+            "in windows"
+            if self.config["text_config"].get("use_bidirectional_attention") == "vision"
+            else "never"
+        )
 
     @property
     def slot_id(self) -> int:

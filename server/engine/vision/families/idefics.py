@@ -24,11 +24,14 @@ class Idefics(Family):
         cut = self.processor(picture, return_row_col_info=True, **options)
         [[rows]], [[columns]], [squares] = cut["rows"], cut["cols"], cut["pixel_values"]
         grid = "".join(
-            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{self.slot_token}" for column in range(columns)) + "\n"
+            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{self.slot_token}" for column in range(columns))
+            + "\n"
             for row in range(rows)
         )
         text = (grid and grid + "\n") + f"{_EDGE}<global-img>{self.slot_token}{_EDGE}"
-        slots = (tile // self.config["vision_config"]["patch_size"] // self.config.get("scale_factor", 2)) ** 2
+        slots = (
+            tile // self.config["vision_config"]["patch_size"] // self.config.get("scale_factor", 2)
+        ) ** 2
         return Layout(text, (slots,) * len(squares), len(squares)), [{"square": square} for square in squares]
 
     def encode(self, tower: nn.Module, pixels: dict[str, mx.array]) -> mx.array:

@@ -139,7 +139,12 @@ CASES = {
                 "mm_tokens_per_image": 36,
             },
             "vision_config": _LAYERS
-            | {"model_type": "siglip_vision_model", "image_size": 96, "patch_size": 8, "vision_use_head": False},
+            | {
+                "model_type": "siglip_vision_model",
+                "image_size": 96,
+                "patch_size": 8,
+                "vision_use_head": False,
+            },
         },
     ),
     "gemma4": _gemma4(),
@@ -171,7 +176,14 @@ CASES = {
             "image_token_index": IDS["[IMG]"],
             "tie_word_embeddings": False,
             "text_config": _TEXT | {"model_type": "mistral", "rope_theta": 1000.0, "sliding_window": None},
-            "vision_config": _LAYERS | {"model_type": "pixtral", "hidden_act": "silu", "head_dim": 16, "image_size": 128, "patch_size": 8},
+            "vision_config": _LAYERS
+            | {
+                "model_type": "pixtral",
+                "hidden_act": "silu",
+                "head_dim": 16,
+                "image_size": 128,
+                "patch_size": 8,
+            },
         },
     ),
     "smolvlm": Case(

@@ -1,6 +1,6 @@
 """Writes oracle.npz: what transformers makes of the cases. It needs torch, which the project does not have.
 
-    pip install torch transformers pillow && python -m tests.server.engine.vision.oracle
+pip install torch transformers pillow && python -m tests.server.engine.vision.oracle
 """
 
 import copy
@@ -54,7 +54,9 @@ NOT_FOR_THE_MODEL = ("rows", "cols", "num_crops", "num_soft_tokens_per_image")
 def spell_pixtral(_, seen, number):
     """The one spelling that is restated here, since transformers' cannot be imported without torchvision."""
     height, width = seen["image_sizes"][number].tolist()
-    return ("[IMG]" * (width // 16) + "[IMG_BREAK]") * (height // 16 - 1) + "[IMG]" * (width // 16) + "[IMG_END]"
+    return (
+        ("[IMG]" * (width // 16) + "[IMG_BREAK]") * (height // 16 - 1) + "[IMG]" * (width // 16) + "[IMG_END]"
+    )
 
 
 def shapes_of(case, folder):
@@ -65,7 +67,9 @@ def shapes_of(case, folder):
     if case.config["model_type"] != "gemma3":
         return shapes
     # Its published weights have one more level.
-    return {name.replace("vision_tower.", "vision_tower.vision_model."): shape for name, shape in shapes.items()}
+    return {
+        name.replace("vision_tower.", "vision_tower.vision_model."): shape for name, shape in shapes.items()
+    }
 
 
 def answer(case, folder, turns):
@@ -77,7 +81,10 @@ def answer(case, folder, turns):
     seen = processor(pictures, return_tensors="pt", **OPTIONS.get(kind, {}))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     messages = [
-        {"role": role, "content": [{"type": "image" if isinstance(p, int) else "text", "text": p} for p in parts]}
+        {
+            "role": role,
+            "content": [{"type": "image" if isinstance(p, int) else "text", "text": p} for p in parts],
+        }
         for role, *parts in turns
     ]
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

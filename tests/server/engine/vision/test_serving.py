@@ -45,7 +45,10 @@ def shot(number):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "mistral3"])
 def test_pictures_with_the_same_ids_get_their_own_answers_from_memory_and_disk(name, tmp_path, events):
-    folder, questions = save_case(tmp_path, name), [talk(("user", shot(n), "What is this? " * 6)) for n in (3, 4)]
+    folder, questions = (
+        save_case(tmp_path, name),
+        [talk(("user", shot(n), "What is this? " * 6)) for n in (3, 4)],
+    )
     with seeing(folder, cache_dir=tmp_path / "cache") as backend:
         assert backend.render(questions[0])[1] == backend.render(questions[1])[1]
         cold, warm = ([generate(backend, question) for question in questions] for _ in range(2))
@@ -129,7 +132,9 @@ def test_broken_tower_fails_only_requests_with_images(tmp_path):
         assert generate(backend, talk(("user", "Hello."))).ids
 
 
-@pytest.mark.parametrize("cause", ["mlx-fill[vision]", "--hosts", "no vision weights", "preprocessor", "'llava'"])
+@pytest.mark.parametrize(
+    "cause", ["mlx-fill[vision]", "--hosts", "no vision weights", "preprocessor", "'llava'"]
+)
 def test_start_up_says_why_a_model_will_not_see(cause, tmp_path, monkeypatch, caplog):
     folder, hosts = save_case(tmp_path, "mistral3"), "a,b" if cause == "--hosts" else None
     assert ModelCard.read("tiny", folder, Settings()).sees
@@ -159,7 +164,7 @@ card = ModelCard.read("tiny", Path(sys.argv[1]), Settings())
 engine = Engine(fetch_weights(sys.argv[1], Settings(), None), Settings())
 generate(ModelBackend(card, engine, "all"), Conversation((Message("user", "Hi."),), limits=Limits(2)))
 engine.close()
-print(card.sees, [name for name in sys.modules if any(w in name for w in ("mlx_vlm", "ImageOps", "image_proc"))])
+print(card.sees, [m for m in sys.modules if any(word in m for word in ("mlx_vlm", "ImageOps", "image_proc"))])
 """
     command = [sys.executable, "-c", script, save_case(tmp_path, "qwen3_5")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "True []\n"
