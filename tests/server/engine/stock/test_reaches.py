@@ -8,6 +8,7 @@ import inspect
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx_lm import utils
 from mlx_lm.models import base, cache
 
 from mlx_fill.server.engine.model.model import Model, Segment
@@ -62,7 +63,7 @@ def test_the_number_of_heads_is_found(architecture):
         (base.create_causal_mask, "N offset", "window_size"),
         (cache.RotatingKVCache.make_mask, "self N window_size return_array", ""),
         (cache.ArraysCache.prepare, "self", "lengths"),
-        (library.load_model, "model_path", "lazy trust_remote_code"),
+        (utils.load_model, "model_path", "lazy trust_remote_code get_model_classes"),
         (library.sharded_load, "repo pipeline_group", "return_config tokenizer_config trust_remote_code"),
         (library.apply_top_p, "logprobs top_p", ""),
         (library.apply_min_p, "logprobs min_p", ""),

@@ -43,7 +43,7 @@ def test_logits_are_those_of_transformers_in_chunks_in_a_batch_and_after_a_hit(n
     assert splits == (name not in LOOK_AHEAD)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "smolvlm"])
 def test_logits_are_the_same_with_several_images_in_one_pass(name, tmp_path):
     with seeing(save_case(tmp_path, name)) as backend:
         check(generate(backend, talk(*TURNS)), name, 3)

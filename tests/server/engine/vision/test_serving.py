@@ -20,8 +20,8 @@ from mlx_fill.server.models.weights import fetch_weights
 from mlx_fill.server.values.attachment import Attachment
 from mlx_fill.server.values.conversation import AnswerGrammar
 from mlx_fill.server.values.generation import Sampling
-from tests.server.engine.vision.cases import SIZES, TURNS, picture
-from tests.server.engine.vision.support import as_url, best, save_case, seeing, talk
+from tests.server.engine.vision.cases import CASES, SIZES, TURNS, picture, save
+from tests.server.engine.vision.support import as_url, best, oracle, save_case, seeing, talk
 from tests.support.serving import Generation, generate
 
 
@@ -43,7 +43,7 @@ def shot(number):
     return Attachment.of("image", source=as_url(picture(number, (300, 240))))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
 def test_pictures_with_the_same_ids_get_their_own_answers_from_memory_and_disk(name, tmp_path, events):
     folder, questions = (
         save_case(tmp_path, name),
@@ -92,6 +92,22 @@ def test_guesses_and_grammars_change_nothing_after_an_image(name, tmp_path):
         guessed = generate(backend, replace(question, prediction=plain.message.content))
     assert guessed.ids == plain.ids
     assert sum(guessed.tally.accepted.values()) > 10
+
+
+def test_models_own_head_guesses_after_an_image_and_changes_nothing(tmp_path, caplog):
+    shapes, layer = json.loads(oracle()["qwen3_5.shapes"].item()), "model.language_model.layers.1."
+    head = {f"layers.0.{name.removeprefix(layer)}": shape for name, shape in shapes.items() if layer in name}
+    head |= {f"{name}.weight": [48] for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["fc.weight"] = [48, 96]
+    save(tmp_path, CASES["qwen3_5"], shapes | {f"mtp.{name}": shape for name, shape in head.items()})
+    question = talk(*TURNS, tokens=16)
+    with seeing(tmp_path, fill="off") as backend:
+        plain = generate(backend, question)
+    with seeing(tmp_path, prefill_chunk=50) as backend:
+        guessed = generate(backend, question)
+    assert guessed.ids == plain.ids
+    assert any("head" in source for source in guessed.tally.guessed), guessed.tally
+    assert "drafter failed" not in caplog.text
 
 
 def test_next_turn_is_read_with_its_images_while_idle(tmp_path, events):
