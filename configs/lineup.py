@@ -47,8 +47,7 @@ def _table_name(name: str, tables: dict[str, ModelTable]) -> str:
 def _offer(name: str, table: ModelTable, settings: Settings, is_first: bool) -> Offer:
     unshared = {} if is_first else {key: Settings.model_fields[key].default for key in _OF_THE_FIRST}
     own = {key: getattr(table, key) for key in table.model_fields_set & Settings.model_fields.keys()}
-    source = table.model or name
-    aliases = table.aliases
-    if table.model and table.model in (settings.model, *settings.more_models) and not table.adapter_path:
-        aliases = (*aliases, table.model)  # Clients may well use the name that the command line has.
+    source, aliases = table.model or name, table.aliases
+    if source != name and _table_name(source, settings.models) == name:
+        aliases = (*aliases, source)
     return Offer(name, source, aliases, table.pin, settings.model_copy(update=unshared | own))

@@ -57,17 +57,19 @@ def gather(kind: type[S], args: argparse.Namespace) -> S:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        mistake = error.errors()[0]
-        message = "unknown setting" if mistake["type"] == "extra_forbidden" else mistake["msg"]
-        name, *inner = map(str, mistake["loc"])
-        origin = origins.get(name) or origins["model"]  # A list of models is split before it is checked.
-        place = ".".join([origin, *inner]) if name == "models" else origin
-        hint = (
-            " (a model's name that has a dot or a slash needs quotes)"
-            if len(inner) > 1 and isinstance(mistake["input"], dict)
-            else ""
-        )
-        raise UserError(f"{place}: {message.removeprefix('Value error, ')}{hint}") from None
+        raise UserError(_first_mistake(error, origins)) from None
+
+
+def _first_mistake(error: ValidationError, origins: dict[str, str]) -> str:
+    mistake = error.errors()[0]
+    name, *inner = map(str, mistake["loc"])
+    origin = origins.get(name) or origins["model"]  # A list of models is split before it is checked.
+    place = ".".join([origin, *inner]) if name == "models" else origin
+    if mistake["type"] != "extra_forbidden":
+        return f"{place}: {mistake['msg'].removeprefix('Value error, ')}"
+    if inner and isinstance(mistake["input"], dict):  # TOML reads a dot as the start of another table.
+        return f"{place}: unknown setting. A model's name that has a dot needs quotes."
+    return f"{place}: unknown setting"
 
 
 def unknown_variables(kind: type[BaseModel]) -> Iterator[str]:
@@ -76,9 +78,8 @@ def unknown_variables(kind: type[BaseModel]) -> Iterator[str]:
     for variable in sorted(os.environ):
         if variable.startswith(_PREFIX) and variable not in known:
             near = get_close_matches(variable, known, n=1, cutoff=0.85)
-            yield f"{variable} is not a setting, and is ignored." + "".join(
-                f" Is it {name}?" for name in near
-            )
+            hint = f" Is it {near[0]}?" if near else ""
+            yield f"{variable} is not a setting, and is ignored.{hint}"
 
 
 def _with_flags(kind: type[BaseModel]) -> dict[str, FieldInfo]:

@@ -45,7 +45,7 @@ def _about(model: ChatModel) -> Iterator[tuple[str, str]]:
     yield "Memory", f"{_gigabytes(model.load().budget_bytes)} for caches"
     yield "Tool calls", card.detection.format.name if card.detection.reads_calls else "not supported"
     yield "Draft head", model.drafter or "none"
-    yield "Images", "yes" if getattr(card, "sees", False) else "no"
+    yield "Images", "yes" if card.sees else "no"
     if settings.adapter_path:
         yield "Adapter", str(settings.adapter_path)
 

@@ -71,7 +71,7 @@ def assemble(
     scheduler = Scheduler(
         model, admission, chunking, guessing, lambda width: expect(_PATIENCE * seconds[0] * width)
     )
-    described = getattr(drafter, "description", "")
+    described = drafter.description if drafter else ""
     return Parts(model, admission, scheduler, prefixes, disk, NextTurns(prefixes), capacity_tokens, described)
 
 

@@ -104,9 +104,13 @@ class Engine:
         return submission.cancelled.set
 
     def close(self) -> None:
+        """For the end of the process, which should not wait long for a thread that is stuck."""
+        self._watchdog.hurry()
+        self.unload()
+
+    def unload(self) -> None:
         """Returns once the model's memory is given back, or its thread is given up."""
         self._inbox.put(None)
-        self._watchdog.hurry()
         while self._thread.is_alive() and not self.abandoned:
             self._thread.join(0.1)
 

@@ -70,6 +70,13 @@ def test_table_beats_the_servers_settings_and_a_template_is_for_the_first_model(
     assert (second.pinned, second.aliases) == (True, ("c",))
 
 
+def test_model_answers_to_its_id_unless_an_adapter_or_an_earlier_table_differs(tmp_path):
+    content = (
+        '[models.tuned]\nmodel = "m"\nadapter_path = "x"\n[models.a]\nmodel = "m"\n[models.b]\nmodel = "m"'
+    )
+    assert [offer.aliases for offer in offers(tmp_path, content)] == [(), ("m",), ()]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

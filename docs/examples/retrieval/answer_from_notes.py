@@ -28,24 +28,25 @@ index = InMemoryVectorStore.from_texts(NOTES, embeddings)
 
 
 @tool
-def search_notes(query: str) -> str:
-    """Search the user's notes."""
-    found = [note.page_content for note in index.similarity_search(query, k=3)]
-    body = {"model": "reranker", "query": query, "documents": found, "top_n": 1}
+def get_note(topic: str) -> str:
+    """Get the note about a topic."""
+    found = [note.page_content for note in index.similarity_search(topic, k=3)]
+    body = {"model": "reranker", "query": topic, "documents": found, "top_n": 1}
     reply = httpx.post(f"{URL}/rerank", json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
     best = found[reply.raise_for_status().json()["results"][0]["index"]]
-    print(f"[search_notes: {query}] {best}")
+    print(f"[get_note: {topic}] {best}")
     return best
 
 
-model = ChatOpenAI(model="main", base_url=URL, api_key=KEY, temperature=0)
-messages = [HumanMessage("Search my notes for the spare key. Where is it?")]
-message = model.bind_tools([search_notes], tool_choice="search_notes", parallel_tool_calls=False).invoke(
-    messages
-)
-messages += [message, *map(search_notes.invoke, message.tool_calls)]
-answer = model.bind_tools([search_notes]).invoke(messages).text
-print(answer)
+main = ChatOpenAI(model="main", base_url=URL, api_key=KEY, temperature=0, max_tokens=1000)
+model = main.bind_tools([get_note], strict=True)
+messages = [HumanMessage("Get the note about the spare key.")]
+for _ in range(5):
+    message = model.invoke(messages)
+    if not message.tool_calls:
+        break
+    messages += [message, *map(get_note.invoke, message.tool_calls)]
+print(message.text)
 
-small = ChatOpenAI(model="small", base_url=URL, api_key=KEY, temperature=0, max_tokens=16)
-print("Title:", small.invoke(f"Write a title of three words for this note: {answer}").text)
+small = ChatOpenAI(model="small", base_url=URL, api_key=KEY, temperature=0, max_tokens=24)
+print("Reworded:", small.invoke(f"Rewrite this sentence to be more friendly: {message.text}").text)

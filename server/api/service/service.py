@@ -156,11 +156,9 @@ class Service:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if working.done():
                 return working.result()
-            raise (
-                ended.result()
-                if ended.done()
-                else ApiError(400, "The client disconnected.", code="disconnected")
-            )
+            if ended.done():
+                raise ended.result()
+            raise ApiError(400, "The client disconnected.", code="disconnected")
         finally:
             self._retrievals.discard(ended)
             working.cancel()

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import mlx.nn as nn
-from mlx_lm.tuner.utils import load_adapters
 
 from mlx_fill.configs.errors import UserError
 
 
 def apply_adapter(module: nn.Module, folder: Path) -> None:
     """It stays beside the weights. Fused into quantised ones, much of it would be rounded away."""
+    from mlx_lm.tuner.utils import load_adapters  # It imports the trainer, which would slow every start.
+
     try:
         load_adapters(module, str(folder))
     except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError) as error:

@@ -5,6 +5,7 @@ So a request is checked and rendered before it waits for a swap, and one that is
 
 import logging
 import threading
+from dataclasses import replace
 from functools import cached_property
 
 from mlx_fill.configs.errors import UserError
@@ -29,7 +30,11 @@ class ChatModel:
     def __init__(self, found: Found, residency: Residency, is_alone: bool, leader: Leader | None) -> None:
         """An engine that stops is loaded anew, unless the server has no other model and so ends with it."""
         self.found = found
-        self.slot = found.slot(self._start_engine, lambda engine: not (is_alone or engine.healthy()))
+        self.slot = replace(
+            found.slot(self._start_engine),
+            unload=Engine.unload,
+            has_stopped=lambda engine: not (is_alone or engine.healthy()),
+        )
         self._settings = found.offer.settings
         self._residency = residency
         self._leader = leader

@@ -43,13 +43,11 @@ class Found:
             room = int(_ACTIVATIONS * memory_gb * loading.GB)
         return Demand(self.offer.name, self.weight_bytes, room, self.offer.pinned)
 
-    def slot(
-        self, load: Callable[[], Resident], has_stopped: Callable[[Resident], bool] = lambda _: False
-    ) -> Slot[Resident]:
+    def slot(self, load: Callable[[], Resident]) -> Slot[Resident]:
         offer, settings = self.offer, self.offer.settings
         size_bytes = self.weight_bytes + (self.room_bytes or 0)
         most_jobs = settings.max_batch + settings.max_queue
-        return Slot(offer.name, load, size_bytes, most_jobs, offer.pinned, settings.idle_seconds, has_stopped)
+        return Slot(offer.name, load, size_bytes, most_jobs, offer.pinned, settings.idle_seconds)
 
     def listing(self, state: ModelState, context_tokens: int | None) -> Listing:
         offer = self.offer

@@ -164,7 +164,7 @@ class Residency:
     def _carry_out(self, swap: _Swap, residents: Sequence[Closable]) -> None:
         for slot, resident in zip(swap.leaving, residents, strict=True):
             logger.info("Unloading %s %s", slot.name, swap.why)
-            resident.close()
+            slot.unload(resident)
         if not swap.coming:
             return
         try:

@@ -26,6 +26,7 @@ class Slot(Generic[Resident]):
     most_jobs: int  # That may run or wait.
     pinned: bool = False
     idle_seconds: float | None = None
+    unload: Callable[[Resident], None] = lambda resident: resident.close()  # While the server goes on.
     has_stopped: Callable[[Resident], bool] = lambda _: False  # If so it is unloaded, and can load anew.
 
     state: ModelState = "unloaded"

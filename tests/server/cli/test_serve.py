@@ -1,8 +1,11 @@
 import json
+import os
 import signal
 import socket
 import subprocess
+from itertools import takewhile
 
+import httpx
 import openai
 import pytest
 
@@ -96,3 +99,37 @@ def test_inspect_shows_the_format_the_rows_and_why_one_is_missing(tmp_path):
     assert "format:   hermes" in shown
     assert """'<tool_call>' asserts '\\n{"name":', verifies ' "get_weather", "arguments":""" in shown
     assert "get_weather: no key rows" in shown
+
+
+def test_start_up_says_what_it_found_and_ctrl_c_how_to_quit_now(tmp_path):
+    models = [save_tiny(tmp_path / name) for name in "ab"]
+    command = [*COMMAND, "serve", *models, "--port", "0", "--context-tokens", "30000"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"MLX_FILL_PROT": "1"}, **pipes) as process:
+        try:
+            url = process.stdout.readline().split()[-1]
+            said = {
+                line[:14].strip(): line[14:].strip() for line in iter(process.stdout.readline, "Try it:\n")
+            }
+            body = {"prompt": "a", "stream": True, "logit_bias": {"5": 100}}
+            with httpx.stream("POST", f"{url}/completions", json=body, trust_env=False):
+                process.send_signal(signal.SIGINT)
+                log = list(takewhile(lambda line: "Ctrl-C again to quit now" not in line, process.stderr))
+                process.send_signal(signal.SIGINT)
+                assert process.wait(8) == 0
+        finally:
+            process.kill()
+    assert "MLX_FILL_PROT is not a setting" in log[0]
+    assert said.pop("Memory").endswith("GB for caches") and said.pop("Budget")
+    assert said == {
+        "Page": url.removesuffix("v1"),
+        "Context": "30,000 tokens (limited by --context-tokens; the model has 32,768)",
+        "Tool calls": "hermes",
+        "Draft head": "none",
+        "Images": "no",
+        "On request": f"{models[1]} (chat)",
+    }
+
+
+def test_hosts_takes_one_model():
+    assert "serves one model" in failure("a", "b", "--hosts", "127.0.0.1,127.0.0.1")

@@ -6,6 +6,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
 import mlx.core as mx
 import psutil
 import pytest
@@ -184,6 +185,24 @@ def test_stream_has_heartbeats_while_it_waits_for_a_swap(folders):
             assert [next(chunks)["choices"][0]["text"] for _ in range(4)] == [""] * 4
             assert http.get("/status").json()["load"]["waiting"] == 1
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text(http, "b")
+
+
+def test_embedding_waits_for_a_swap_and_gives_up_its_place_when_its_client_leaves(folders):
+    def waiting():
+        return registry._residency.waiting_jobs(registry.models[1].slot)
+
+    needs = [3 * loading.estimate_weight_bytes(folders["bert"]), loading.estimate_weight_bytes(folders["a"])]
+    total_gb = (max(needs) + min(needs) / 2) / 1e9
+    tables = {"a": {"model": folders["a"], "memory_gb": 1e-3}, "e": folders["bert"]}
+    with serving(tables, total_memory_gb=total_gb + 1.25e-3) as http, ThreadPoolExecutor() as pool:
+        registry = http.served.registry
+        with keeping_busy(http, "a"):
+            with pytest.raises(httpx.ReadTimeout):
+                http.post("/v1/embeddings", json={"input": "a"}, timeout=0.2)
+            eventually(lambda: not waiting())
+            patient = pool.submit(whole, http, "/v1/embeddings", {"input": "a"})
+            eventually(waiting)
+        assert patient.result()["data"] and states(http) == {"a": "unloaded", "e": "loaded"}
 
 
 def test_long_reply_does_not_hold_up_a_model_that_fits_beside_it(four):
