@@ -56,7 +56,7 @@ def assemble(
     model = weights.make_model(weights.module, settings.kv_bits)
     guesses, curve = settings.fill != "off" and model.undoes, MAC_CURVES.get(settings.cost_curve or "")
     seconds = loading.time_passes(model, WIDTHS if guesses and not curve else (1,))
-    drafter = make_drafter(model, weights.draft, seconds[0])
+    drafter = make_drafter(model, weights.draft)
     guessing = Guessing(FixedCosts(curve) if curve else MeasuredCosts(seconds), drafter) if guesses else None
     gc.collect()  # What the checks and timings left would count as weights.
 

@@ -63,7 +63,8 @@ def _describe(name: str, folder: Path) -> LocalModel | None:
     if not any(folder.glob("*config.json")):
         return None
     try:
-        kind, size = kind_of(folder), estimate_weight_bytes(folder)
+        kind = kind_of(folder)
+        size = estimate_weight_bytes(folder, is_encoder=kind in (Kind.EMBEDDING, Kind.RERANK))
     except UserError:
         return LocalModel(name, None, 0, "no readable config.json")
     if kind is Kind.ADAPTER:

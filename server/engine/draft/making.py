@@ -24,7 +24,7 @@ class DraftWeights:
     name: str = ""  # Empty for the model's own head, which nobody has asked for.
 
 
-def make_drafter(model: Model, weights: DraftWeights | None, *_: float) -> Drafter | None:
+def make_drafter(model: Model, weights: DraftWeights | None) -> Drafter | None:
     if weights is None:
         return None
     try:

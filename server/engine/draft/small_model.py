@@ -55,17 +55,21 @@ class SmallModel:
             state = sequence.cache.draft = _OwnCache(self._model.new_cache())
         return state.cache
 
+    def _ids(self, sequence: Sequence, start: int, end: int | None = None) -> mx.array:
+        """An image's token may lie past this model's table, and MLX would read beyond it."""
+        return mx.minimum(mx.array(sequence.request.ids(start, end)), self._model.width - 1)
+
     def _catch_up(self, sequence: Sequence, cache: Cache) -> bool:
         """Reads one chunk of a long prompt a step, so that no stream stands still. True near its end."""
         unread = sequence.request.length - cache.length
         if unread > UNDO_TOKENS:
-            ids = sequence.request.ids(cache.length, cache.length + min(_CHUNK, unread - 1))
-            self._model.forward([Segment(cache, mx.array(ids), 0, sequence.request.length)])
+            ids = self._ids(sequence, cache.length, cache.length + min(_CHUNK, unread - 1))
+            self._model.forward([Segment(cache, ids, 0, sequence.request.length)])
             mx.eval(cache.arrays())
         return sequence.request.length - cache.length <= UNDO_TOKENS
 
     def _draft(self, depths: Mapping[Sequence, int], caches: dict[Sequence, Cache]) -> dict[Sequence, Draft]:
-        inputs = {s: mx.array(s.request.ids(cache.length)) for s, cache in caches.items()}
+        inputs = {s: self._ids(s, cache.length) for s, cache in caches.items()}
         drawings = {sequence: Drawing(sequence) for sequence in depths}
         for depth in range(max(depths.values(), default=0)):
             batch = [sequence for sequence in depths if depths[sequence] > depth]

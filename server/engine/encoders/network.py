@@ -11,12 +11,8 @@ from mlx_fill.configs.files import read_json
 from mlx_fill.server.engine.encoders import families
 from mlx_fill.server.engine.encoders.batches import PaddedTexts
 from mlx_fill.server.engine.encoders.readouts import Classified, Judged, Pooled, Readout
+from mlx_fill.server.engine.model.loading import MOST_WIDENED_WEIGHTS
 from mlx_fill.server.values.retrieval import Floats
-
-# In half precision a vector's third digit moves with the shape of its batch, some of these models overflow,
-# and the CPU back end has no BLAS. So only a model with more unquantised weights than this stays as stored.
-_MOST_WIDENED_WEIGHTS = 700_000_000
-_ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU}
 
 
 class Network:
@@ -61,7 +57,7 @@ def _load_dense(folder: Path) -> nn.Module:
 def _read_weights(module: nn.Module) -> int:
     """Returns the bytes that they take."""
     floats = sum(array.size for array in _arrays(module) if mx.issubdtype(array.dtype, mx.floating))
-    if floats <= _MOST_WIDENED_WEIGHTS:
+    if floats <= MOST_WIDENED_WEIGHTS:
         module.set_dtype(mx.float32)
     for array in _arrays(module):  # One at a time, so that no two copies of all exist.
         mx.eval(array)

@@ -4,7 +4,6 @@ A caller hands over one pass at a time and waits for it. So callers take turns, 
 one pass of a large one, not for all of it.
 """
 
-import gc
 import queue
 import threading
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import numpy as np
 
 from mlx_fill.server.engine.encoders.batches import PaddedTexts, TokenizedText, group_by_length, pad
 from mlx_fill.server.engine.encoders.readouts import Readout
+from mlx_fill.server.engine.streams import own_streams
 from mlx_fill.server.values.retrieval import Floats
 
 _MOST_IDLE_BUFFER_BYTES = 2**29
@@ -32,7 +32,7 @@ class EncoderRunner:
         loaded: Future[int] = Future()
         # A daemon, because MLX aborts the process if a thread that has used it ends while Python exits.
         self._thread = threading.Thread(
-            target=self._main, args=(folder, readout, loaded), name="encoder", daemon=True
+            target=self._serve, args=(folder, readout, loaded), name="encoder", daemon=True
         )
         self._thread.start()
         try:
@@ -68,13 +68,7 @@ class EncoderRunner:
             self._inbox.put((texts, result))
         return result.result()
 
-    def _main(self, folder: Path, readout: Readout, loaded: Future[int]) -> None:
-        self._serve(folder, readout, loaded)
-        mx.synchronize()
-        gc.collect()
-        mx.clear_cache()
-        mx.clear_streams()
-
+    @own_streams()
     def _serve(self, folder: Path, readout: Readout, loaded: Future[int]) -> None:
         """Only this frame holds the weights."""
         try:

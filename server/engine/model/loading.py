@@ -24,6 +24,9 @@ from mlx_fill.server.engine.stock.states import Footprint
 Module = nn.Module  # For callers that only pass one on.
 
 GB = 10**9
+# In half precision a vector's third digit moves with the shape of its batch, some encoders overflow, and the
+# CPU back end has no BLAS. So only an encoder with more unquantised weights than this stays as stored.
+MOST_WIDENED_WEIGHTS = 700_000_000
 _CACHE_SHARE = 0.6  # Of the memory that the weights leave; a pass's activations need the rest.
 _DECISIVE_FILES = ("[!.]*.safetensors", "[!.]*.py", "config.json", "tokenizer*", "vocab*", "merges*")
 _UNREAD_FILES = ("consolidated*", "*_adapters.safetensors")  # A second copy, and checkpoints of training.
@@ -96,14 +99,18 @@ def _load_shard(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, dict[
     return module, config
 
 
-def estimate_weight_bytes(folder: Path) -> int:
+def estimate_weight_bytes(folder: Path, is_encoder: bool = False) -> int:
     """What a model will take once it is loaded, from its files' sizes."""
     files = (path for path in folder.rglob("*.safetensors") if not any(map(path.match, _UNREAD_FILES)))
     size = sum(path.stat().st_size for path in files if path.is_file())
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     config |= config.get("text_config") or {}
     is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
-    return 2 * size if is_half and _widens(config, 2 * size) else size
+    if is_encoder:
+        widens = "quantization" not in config and size // 2 <= MOST_WIDENED_WEIGHTS
+    else:
+        widens = _widens(config, 2 * size)
+    return 2 * size if is_half and widens else size
 
 
 def _widens(config: dict[str, Any], wide_bytes: int) -> bool:
