@@ -5,7 +5,9 @@ kernels are behind locks. But MLX never ends a CPU stream's worker, so a new str
 would leak a thread at every swap. CPU streams, which a GPU's model reads its weights on, are reused instead.
 """
 
+import ctypes
 import gc
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -36,3 +38,6 @@ def own_streams() -> Iterator[None]:
         mx.clear_cache()
         mx.clear_streams()
         _spare.put(stream)
+        # MLX's CPU arrays come from malloc, and glibc would keep a model's worth for each thread's arena.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
