@@ -14,6 +14,8 @@ from mlx_fill.server.engine.encoders.readouts import Classified, Judged, Pooled,
 from mlx_fill.server.engine.model.loading import MOST_WIDENED_WEIGHTS
 from mlx_fill.server.values.retrieval import Floats
 
+_ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU}
+
 
 class Network:
     def __init__(self, folder: Path, readout: Readout) -> None:
