@@ -26,7 +26,7 @@ def find_sight(folder: Path, sharded: bool) -> Family | str:
     if not any(map(_has_tower, folder.glob("[!.]*.safetensors"))):
         return "this copy of it has no vision weights"
     if not (find_spec("mlx_vlm") and find_spec("PIL")):
-        return "the vision extra is missing; install it with `pip install 'mlx-fill[vision]'`"
+        return "the extra is missing: install 'mlx-fill[vision]', or in a clone run `uv sync --extra vision`"
     return family(folder, config)
 
 

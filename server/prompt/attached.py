@@ -15,6 +15,7 @@ from mlx_fill.server.values.input import Image
 logger = logging.getLogger(__name__)
 
 _DROPPED_AT_ONCE = 32  # The cut then stays put for some turns, and the prompt stays cached.
+_BLIND = "this model's vision weights cannot be loaded"
 _OVER_LIMIT = f"over the limit 'images' of {IMAGE_LIMITS.images}"
 
 
@@ -25,6 +26,10 @@ class ImageReader(Protocol):
 
     @property
     def slot_token(self) -> str: ...
+
+    @property
+    def blind(self) -> bool:
+        """Whether the model's vision weights have failed to load."""
 
     def read(self, attachment: Attachment) -> Image:
         """Raises `ImageError`."""
@@ -38,6 +43,8 @@ def outcomes(messages: Sequence[Message], reader: ImageReader | None, limit: int
 
     Only the newest message is ever refused: a client sends its history again with every turn.
     """
+    if reader and reader.blind:
+        return [{each.mark: each.note(_BLIND) for each in message.attachments} for message in messages]
     results: list[dict[str, Outcome]] = [{} for _ in messages]
     newest, tokens = _newest(messages), 0
     counts = [len(_visible(message)) if reader else 0 for message in messages]

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 
 from mlx_fill.server.engine.step.admission import Admission
 from mlx_fill.server.engine.step.sequence import Sequence
+from mlx_fill.server.engine.vision.reader import ReadImage
 from mlx_fill.server.engine.vision.tower import Tower
 from mlx_fill.server.values.input import Tile
 
 _TOKENS_PER_SLOT = 64  # The tower may take as long for a slot as the text model does for this many tokens.
+_NO_TOWER = "the model's vision weights cannot be loaded. Send the request again: images are now notes."
 
 
 class Looking:
@@ -43,6 +45,11 @@ class Looking:
 
     def _encode(self, sequence: Sequence, tile: Tile) -> None:
         self._announce(_TOKENS_PER_SLOT * len(tile.slots))
-        self._tower.open()
+        try:
+            self._tower.open()
+        except Exception as error:  # It would fail again on every turn of this conversation.
+            if isinstance(tile.image, ReadImage):
+                tile.image.reader.blind = True
+            raise RuntimeError(f"{_NO_TOWER} The cause: {error!s:.300}") from error
         self._admission.balance()
         sequence.features[tile] = self._tower.encode(tile)

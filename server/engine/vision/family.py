@@ -30,6 +30,12 @@ class Family(ABC):
     def processor(self) -> Any:
         return getattr(transformers, self.processor_name).from_pretrained(self.folder)
 
+    def load(self) -> nn.Module:
+        """mlx-vlm's whole model, with no weight read yet."""
+        from mlx_vlm.utils import load_model
+
+        return load_model(self.folder, lazy=True)
+
     @abstractmethod
     def prepare(self, picture: Picture, low_detail: bool) -> tuple[Layout, Sequence[Pixels]]:
         """Runs on any thread."""

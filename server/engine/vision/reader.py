@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from mlx_fill.configs.lru import Lru, digest
@@ -15,10 +16,16 @@ _DECODED_AT_ONCE = 2  # A small file can decode to hundreds of megabytes.
 _PREPARATION = 1  # Counts up when pictures are prepared differently, so that stored caches no longer match.
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ReadImage(Image):
+    reader: "Reader"  # The engine tells it if the tower cannot be loaded.
+
+
 class Reader:
     def __init__(self, family: Family) -> None:
         self._family = family
         self.markup, self.slot_token = family.markup, family.slot_token
+        self.blind = False
         self._known: Lru[Layout | str] = Lru(_KNOWN_IMAGES)  # A string says why the image cannot be read.
         self._pixels: Lru[Sequence[Pixels]] = Lru(_WAITING_PIXEL_BYTES, _bytes_of, _KNOWN_IMAGES)
         self._decoding = threading.Semaphore(_DECODED_AT_ONCE)
@@ -32,7 +39,7 @@ class Reader:
         if isinstance(known, str):
             raise ImageError(known)
         key = digest(attachment.mark, self._settings)[:16]
-        return Image(key, known, partial(self._take_pixels, attachment))
+        return ReadImage(key, known, partial(self._take_pixels, attachment), self)
 
     @cached_property
     def _settings(self) -> str:

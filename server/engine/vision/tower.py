@@ -33,9 +33,7 @@ class Tower:
     def open(self) -> nn.Module:
         """From here on its weights count in `nbytes`, so that room can be made before `encode` reads them."""
         if self._module is None:
-            from mlx_vlm.utils import load_model
-
-            whole, module = load_model(self.family.folder, lazy=True), nn.Module()
+            whole, module = self.family.load(), nn.Module()
             for name in self.family.tower_parts:
                 module[name] = whole[name]
             if mx.default_device() == mx.Device(mx.cpu):  # It has a BLAS only for float32.

@@ -140,12 +140,15 @@ def test_tower_is_counted_from_the_first_image(tmp_path):
         assert before == 0 < tower_bytes < backend.load().active_bytes < 2 * tower_bytes
 
 
-def test_broken_tower_fails_only_requests_with_images(tmp_path):
-    file = save_case(tmp_path, "mistral3") / "model.safetensors"
-    save_file({name: array for name, array in load_file(file).items() if "ln_pre" not in name}, file)
+@pytest.mark.parametrize("name", ["mistral3", "gemma3"])
+def test_broken_tower_fails_one_request_and_then_images_are_notes(tmp_path, name):
+    file = save_case(tmp_path, name) / "model.safetensors"
+    weights = {key.replace("vision_model.", ""): array for key, array in load_file(file).items()}
+    save_file({k: array for k, array in weights.items() if "ln_pre" not in k and "fc1" not in k}, file)
     with seeing(tmp_path) as backend:
         assert "Missing" in Generation(backend, talk(*TURNS)).wait().error
-        assert generate(backend, talk(("user", "Hello."))).ids
+        assert generate(backend, talk(*TURNS)).ids
+        assert backend.render(talk(*TURNS))[0].count("vision weights cannot be loaded") == 3
 
 
 @pytest.mark.parametrize(
