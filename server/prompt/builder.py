@@ -74,7 +74,7 @@ class PromptBuilder:
         continues = conversation.continue_final and bool(messages[-1].content or messages[-1].reasoning)
         if conversation.continue_final and not continues:
             messages = messages[:-1] or [Message("user")]
-        self._length.check(messages, tools, options)
+        self._length.check(messages, tools, options, whole=not continues)
         key = digest(mode, listed, () if shown == listed else shown)
         if continues:
             text = self._render_unfinished(messages, tools, options)

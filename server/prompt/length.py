@@ -1,9 +1,9 @@
 """Finds that a long history cannot fit the context, without rendering it whole.
 
 Some templates look through the whole history for each message, so thousands of messages take them minutes.
-Here the history is rendered a window at a time, and the windows' tokens are added up until they pass the
-limit. Each window stands between stand-ins for the turns around it, so that the template drops from it
-what it would drop from the whole, such as the reasoning of turns that are over.
+Here the history is rendered a window at a time. Each window stands between stand-ins for the turns around it,
+so that the template drops from it what it would drop from the whole, such as the reasoning of turns that are
+over. What a window adds is the count with it, less the count without it, so the stand-ins cancel out.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from mlx_fill.server.prompt.template.quirks import Json
 from mlx_fill.server.values.conversation import Message, RequestError
 
 _LONG_HISTORY = 200  # Messages. Any template renders fewer in a moment.
-_WINDOW = 48
+_WINDOW = 32
 _CACHED_WINDOWS = 8192
 _USER: Json = {"role": "user", "content": "a"}
 _ASSISTANT: Json = {"role": "assistant", "content": "a"}
@@ -32,40 +32,48 @@ class LengthCheck:
         # A conversation's windows are the same from one turn to the next, so only the last is rendered anew.
         self._counts: Lru[int] = Lru(_CACHED_WINDOWS)
 
-    def check(self, messages: Sequence[Message], tools: Sequence[Tool], options: Json) -> None:
-        """Raises `TooLongError` only for a history that is over the limit, but not for every one."""
+    def check(self, messages: Sequence[Message], tools: Sequence[Tool], options: Json, whole: bool) -> None:
+        """Raises `TooLongError` only for a history that is over the limit, but not for every one.
+
+        `whole` says that the prompt is all of the rendering, and is not cut inside the last message.
+        """
         if len(messages) < _LONG_HISTORY:
             return
         shaped, tools = self._template.shape(messages, tools)
-        tokens = 0
-        for count in self._window_tokens(shaped, tools, options):
-            tokens += count
+        for tokens in self._least_tokens(shaped, tools, options, whole):
             if tokens > self._limit:
-                break
-        if tokens > self._limit and self._shows_old_turns:
-            raise TooLongError(tokens)
+                if self._shows_old_turns:
+                    raise TooLongError(tokens)
+                return
 
-    def _window_tokens(self, shaped: list[Json], tools: Sequence[Tool], options: Json) -> Iterator[int]:
-        """For each window, no more tokens than its messages add to the whole prompt."""
+    def _least_tokens(
+        self, shaped: list[Json], tools: Sequence[Tool], options: Json, whole: bool
+    ) -> Iterator[int]:
+        """After each window, a number of tokens that the prompt has at least. The last is usually exact."""
         # Tools and documents are counted with the first window. The rest need only know that there are tools.
         any_tools = [Tool(NAME)] if tools else []
         mode = {name: value for name, value in options.items() if name != "documents"}
         last_turn_end = max((at for at, message in enumerate(shaped) if _ends_turn(message)), default=0)
-        for start, stop in _windows(shaped):
-            window = shaped[start:stop]
-            after = [_ASSISTANT, _USER] if stop <= last_turn_end else self._another_call
-            # What is taken off has a turn or two to spare, for markup that the cuts may have added.
-            stand_ins = self._count([_USER, _ASSISTANT, _USER, *after], any_tools, mode)
+        stand_ins = self._count([_USER, _ASSISTANT, _USER, *self._another_call], any_tools, mode)
+
+        def after(stop: int) -> list[Json]:
             if stop == len(shaped):
-                after = []
-            elif window[-1]["role"] == "assistant" and after[0] is _ASSISTANT:
-                after = [_USER]  # Some templates raise unless the roles alternate.
+                return []
+            if stop > last_turn_end:
+                return self._another_call
+            # Some templates raise unless the roles alternate.
+            return [_USER] if shaped[stop - 1]["role"] == "assistant" else [_ASSISTANT, _USER]
+
+        for start, stop in _windows(shaped):
+            window = [*shaped[start:stop], *after(stop)]
             if start == 0:
-                tokens = self._count([*window, *after], tools, options)
+                tokens = self._count(window, tools, options)
             else:
-                before = [_USER] if window[0]["role"] == "assistant" else [_USER, _ASSISTANT]
-                tokens = self._count([*before, *window, *after], any_tools, mode)
-            yield max(tokens - stand_ins, 0) if stand_ins else 0
+                before = _lead_in(shaped, start)
+                with_it = self._count([*before, *window], any_tools, mode)
+                without = self._count([*before, *after(start)], any_tools, mode)
+                tokens += with_it - without if with_it and without else -stand_ins
+            yield tokens if whole and stop == len(shaped) else tokens - stand_ins
 
     def _count(self, shaped: list[Json], tools: Sequence[Tool], options: Json) -> int:
         """0 where the template raises: it is for the rendering of the whole to report that."""
@@ -99,6 +107,15 @@ class LengthCheck:
 def _ends_turn(message: Json) -> bool:
     """Whether a template may take the reasoning before this message for that of a turn that is over."""
     return message["role"] != "tool" and "tool_calls" not in message
+
+
+def _lead_in(shaped: list[Json], start: int) -> list[Json]:
+    """The message before a window, with its results, behind stand-ins for all that is earlier."""
+    first = start - 1
+    while shaped[first]["role"] == "tool":
+        first -= 1
+    stand_ins = [_USER] if shaped[first]["role"] == "assistant" else [_USER, _ASSISTANT]
+    return [*stand_ins, *shaped[first:start]]
 
 
 def _windows(shaped: Sequence[Json]) -> Iterator[tuple[int, int]]:

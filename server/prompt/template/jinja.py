@@ -11,6 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, rend
 
 
 def run_template(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    _remember_what_is_safe(_compile_jinja_template(source).environment)
     try:
         return render_jinja_template([messages], chat_template=source, **variables)[0][0]
     except SecurityError:
@@ -18,6 +19,22 @@ def run_template(source: str, messages: list[dict[str, Any]], variables: dict[st
         return _allowed_to_mutate(source).render(
             deepcopy({"documents": None, **variables, "messages": messages})
         )
+
+
+@lru_cache(maxsize=8)
+def _remember_what_is_safe(environment: Any) -> None:
+    """Most of a rendering goes to the sandbox's check of each attribute, which depends only on type and name.
+
+    transformers makes an environment for each template, so this changes no other.
+    """
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = type(environment).is_safe_attribute(environment, owner, name, value)
+        return verdicts[key]
+
+    environment.is_safe_attribute = is_safe_attribute
 
 
 @lru_cache(maxsize=8)

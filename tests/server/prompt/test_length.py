@@ -4,6 +4,7 @@ import pytest
 
 from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.prompt.builder import PromptBuilder
+from mlx_fill.server.prompt.template.chat_template import ChatTemplate
 from mlx_fill.server.values.conversation import Message, RequestError
 from tests.support.cards import CHATML, markers_in, own_template, shared_templates, shared_text
 from tests.support.talk import ask, tool
@@ -51,6 +52,15 @@ def check_refused_quickly(source):
             overlong()
         assert refusal.value.code == "context_length_exceeded"
         assert time.process_time() - start < 1
+
+
+@pytest.mark.parametrize("source", [CHATML, DROPS_OLD_REASONING])
+@pytest.mark.parametrize("messages", [[*chat(150), "Go."], ["Go.", *calls(150)]])
+def test_a_history_that_is_one_token_too_long_is_never_rendered_whole(source, messages, monkeypatch):
+    overlong = build(source, len(build(source, 10**7, messages)().ids), messages)
+    monkeypatch.setattr(ChatTemplate, "render", lambda *_, **__: pytest.fail("It was rendered whole."))
+    with pytest.raises(RequestError, match="maximum context length"):
+        overlong()
 
 
 @pytest.mark.parametrize("source", [CHATML, DROPS_OLD_REASONING, KEEPS_THE_LATEST, own_template("harmony")])
