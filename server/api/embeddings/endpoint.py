@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.shared.fields import Body, Many
+from mlx_fill.server.api.shared.fields import Body, Many, listed
 from mlx_fill.server.values.retrieval import EmbeddingTask, Encoded, Floats
 
 
@@ -27,7 +27,7 @@ def _texts(value: Any) -> Any:
             "send text, not token ids, which come from another tokenizer than this model's. "
             "In LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
         )
-    return [value] if isinstance(value, str) else value
+    return listed(value)
 
 
 class EmbeddingsRequest(Body):

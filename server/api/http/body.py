@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_fill.parsers.strict_json import strict_json
 from mlx_fill.server.api.http.api_error import ApiError
+from mlx_fill.server.api.http.complaints import complaint
 from mlx_fill.server.api.http.limits import LIMITS, enforce
 
 AnyModel = TypeVar("AnyModel", bound=BaseModel)
@@ -123,10 +124,8 @@ def validate(model: type[AnyModel], data: bytes) -> AnyModel:
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])[1:200]
-        reason = "must be given and not empty" if first["type"] == "missing" else first["msg"]
-        raise ApiError(400, f"{param}: {reason.removeprefix('Value error, ')}", param) from None
+        param, rule = complaint(error.errors(include_url=False, include_input=False)[0])
+        raise ApiError(400, f"{param}: {rule}", param) from None
 
 
 def parse_json(data: bytes) -> Any:

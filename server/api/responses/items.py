@@ -127,6 +127,8 @@ def _in_known_terms(kind: str, item: Json) -> Json:
 
 
 def _as_items(value: Any) -> Any:
+    if not isinstance(value, str | list | tuple):
+        raise ValueError("must be a string or an array of items")
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 

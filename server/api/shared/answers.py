@@ -16,7 +16,10 @@ AnswerForm = AnswerSchema | AnswerGrammar
 
 
 def _parsed(schema: Any) -> Any:
-    return parse_json(schema.encode()) if isinstance(schema, str) else schema
+    try:
+        return parse_json(schema.encode()) if isinstance(schema, str) else schema
+    except ValueError as error:
+        raise ValueError(f"must be a schema, or a string that holds one as JSON ({error})") from None
 
 
 SchemaOrText = Annotated[BoundedSchema, BeforeValidator(_parsed, json_schema_input_type=str | Json)]

@@ -79,6 +79,8 @@ class Part(Body):
 
 
 def as_parts(content: Any) -> Any:
+    if isinstance(content, int | float):
+        raise ValueError("must be a string or an array of parts")
     return [content] if isinstance(content, str | dict) else content
 
 

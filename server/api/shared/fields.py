@@ -19,6 +19,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
+from mlx_fill.server.api.http.complaints import as_sent
 from mlx_fill.server.api.http.limits import at_most, no_more_than
 from mlx_fill.server.values.generation import Limits, Sampling
 
@@ -59,7 +60,10 @@ def _refuse_if_set(value: object) -> None:
         _refuse(value)
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
+    """For a field that takes one string or several."""
+    if not isinstance(value, str | list):
+        raise ValueError("must be a string or an array of strings")
     return [value] if isinstance(value, str) else value
 
 
@@ -81,7 +85,7 @@ TopLogprobs = Annotated[int, Field(ge=0), no_more_than("top_logprobs")]
 Stop = Annotated[
     Many[Annotated[str, at_most("stop_characters")]],
     at_most("stop_strings"),
-    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+    BeforeValidator(listed, json_schema_input_type=str | list[str]),
 ]
 
 
@@ -98,8 +102,20 @@ class Only:
 
     def _check(self, kind: object) -> object:
         if kind not in self.kinds:
-            raise ValueError(f"{kind!r:.80} is not supported; this server takes {', '.join(self.kinds)}")
+            raise ValueError(f"{as_sent(kind)} is not supported; this server takes {', '.join(self.kinds)}")
         return kind
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """A string that matches a pattern. Its refusal gives the rule in words."""
+
+    pattern: str
+    rule: str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        matching = core_schema.str_schema(pattern=self.pattern)
+        return core_schema.custom_error_schema(matching, "spelling", custom_error_message=self.rule)
 
 
 class Generating(Body):

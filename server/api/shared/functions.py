@@ -12,7 +12,7 @@ from mlx_fill.parsers.tools import Tool
 from mlx_fill.server.api.http.body import parse_json
 from mlx_fill.server.api.http.limits import at_most, enforce
 from mlx_fill.server.api.http.wire import Json, dumps
-from mlx_fill.server.api.shared.fields import Body
+from mlx_fill.server.api.shared.fields import Body, Spelled
 from mlx_fill.server.values.conversation import RequestError, ToolChoice
 
 NOTHING_TO_CALL = "tool_choice demands a call, but no tool can be called."
@@ -44,7 +44,8 @@ ChoiceMode = Literal["auto", "none", "required"]
 BoundedSchema = Annotated[Json, AfterValidator(_within_size)]
 Arguments = Annotated[Json, BeforeValidator(_as_object, json_schema_input_type=str | Json)]
 # Formats write a name between quotes or inside a tag, without escapes.
-ToolName = Annotated[str, Field(pattern=r"""^[^\x00-\x20"<>\\]+$"""), at_most("tool_name_characters")]
+_NAME_RULE = "must be a name with no space, control character, double quote, angle bracket or backslash"
+ToolName = Annotated[str, Spelled(r"""^[^\x00-\x20"<>\\]+$""", _NAME_RULE), at_most("tool_name_characters")]
 
 
 class Function(Body):

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from mlx_fill.server.api.shared.fields import Body, Generating, TokenLimit
+from mlx_fill.server.api.shared.fields import Body, Generating, Spelled, TokenLimit
 from mlx_fill.server.values.conversation import DEFAULT_EFFORT
 
 FLAGS = {"true": True, "false": False}
 SWITCH_VARIABLES = ("enable_thinking", "thinking")
 
-Effort = Annotated[str, Field(pattern="^[a-z_]{1,16}$")]
+Effort = Annotated[str, Spelled("^[a-z_]{1,16}$", 'must be a word in lower case, such as "low" or "high"')]
 
 
 def _as_flag(value: Any) -> Any:
