@@ -4,13 +4,15 @@ import ctypes
 import logging
 import multiprocessing
 import resource
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import psutil
 
@@ -22,6 +24,8 @@ MEMORY_CAP_BYTES = 3 * 2**30
 M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 DOCUMENTS = "{% for document in documents or [] %}{{ document.text }}{% endfor %}"
 FAULT = " explode"  # One token. The parser is made to raise when the model says it.
+
+Models = Literal["scripted", "paced", "every kind"]
 
 
 class PacedBackend:
@@ -50,11 +54,12 @@ def _keep_no_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
-def _serve(pipe: Connection, paced: bool, bare: bool, settings: dict[str, Any]) -> None:
+def _serve(pipe: Connection, models: Models, bare: bool, settings: dict[str, Any]) -> None:
     if psutil.LINUX:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
     import tests.conftest  # noqa: F401  It loads the BLAS, which must come before MLX.
     from mlx_fill.parsers import Parser
+    from tests.server.api.every_kind import every_kind_server
     from tests.server.api.support import obey
     from tests.support.cards import CHATML, make_card
     from tests.support.serving import http_server, scripted_server
@@ -69,7 +74,13 @@ def _serve(pipe: Connection, paced: bool, bare: bool, settings: dict[str, Any]) 
     Parser.feed = faulty_feed
     logging.disable(logging.ERROR)
     card = make_card(DOCUMENTS + CHATML, context=2**19)
-    with http_server(PacedBackend()) if paced else scripted_server(obey, card, **settings) as served:
+    folder = tempfile.TemporaryDirectory()
+    servers = {
+        "scripted": lambda: scripted_server(obey, card, **settings),
+        "paced": lambda: http_server(PacedBackend()),
+        "every kind": lambda: every_kind_server(Path(folder.name), **settings),
+    }
+    with folder, servers[models]() as served:
         if bare:
             _keep_no_freed_memory()
         pipe.send(served.url.removesuffix("/v1"))
@@ -78,12 +89,12 @@ def _serve(pipe: Connection, paced: bool, bare: bool, settings: dict[str, Any]) 
 
 @contextmanager
 def server_process(
-    paced: bool = False, bare: bool = False, **settings: Any
+    models: Models = "scripted", bare: bool = False, **settings: Any
 ) -> Iterator[tuple[str, psutil.Process]]:
-    """Gives the root URL and the process: the real engine on the scripted model, unless `paced`."""
+    """Gives the root URL and the process: the real engine, unless `models` is "paced"."""
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(
-        target=_serve, args=(theirs, paced, bare, settings), daemon=True
+        target=_serve, args=(theirs, models, bare, settings), daemon=True
     )
     child.start()
     theirs.close()

@@ -1,6 +1,6 @@
 """Mixed requests on loopback, 32 at once: every reply must be its own, and memory must stay flat.
 
-From the project's root: python -m benchmarks.http_soak [REQUESTS] [--bare]
+From the project's root: python -m benchmarks.http_soak [REQUESTS] [--bare] [--models]
 """
 
 import argparse
@@ -10,11 +10,14 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import httpx
 
+from benchmarks import soak_models
 from benchmarks.http_server import FAULT, server_process
+from tests.server.api.every_kind import TIGHT
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, WEATHER, asking, call, eventually
 
 AT_ONCE = 32
@@ -76,28 +79,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requests", nargs="?", type=int, default=10_000)
     parser.add_argument("--bare", action="store_true", help="keep no freed memory, so that a slow leak shows")
+    parser.add_argument("--models", action="store_true", help="send images, embeddings, rerank and swaps")
     args = parser.parse_args()
     outcomes: Counter[str] = Counter()
     resident = []
+    if args.models:
+        kinds, process = soak_models.KINDS, server_process("every kind", args.bare, **TIGHT)
+    else:
+        kinds, process = KINDS, server_process("scripted", args.bare, memory_gb=0.02)
     with (
-        server_process(bare=args.bare, memory_gb=0.02) as (root, server),
+        process as (root, server),
         httpx.Client(base_url=root, timeout=120, trust_env=False) as http,
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
+        ask = soak_models.Questions(http).attempt if args.models else partial(attempt, http)
 
         def idle() -> bool:
             status = http.get("/status").json()
             return not (status["live"] or status["load"]["running"] or status["load"]["waiting"])
 
         for start, end in pairwise(args.requests * reading // READINGS for reading in range(READINGS + 1)):
-            outcomes.update(pool.map(lambda number: attempt(http, number), range(start, end)))
+            outcomes.update(pool.map(ask, range(start, end)))
             eventually(idle)  # Or the logits of a pass under way would count as growth.
             resident.append(server.memory_info().rss / 2**20)
     warm = resident[int(len(resident) * WARM_UP_SHARE) - 1 :]
     growth = max(warm) / warm[0] - 1
     print(dict(outcomes), f"resident MiB: {[round(size) for size in resident]}", sep="\n")
     print(f"growth after warm-up: {growth:.1%}")
-    sys.exit(growth > 0.05 or not outcomes.keys() <= KINDS.keys())
+    sys.exit(growth > 0.05 or not outcomes.keys() <= kinds.keys())
 
 
 if __name__ == "__main__":

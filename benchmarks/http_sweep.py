@@ -1,6 +1,6 @@
 """Times every endpoint on small and large inputs, each limit at and far over its size, and a streamed token.
 
-From the project's root: python -m benchmarks.http_sweep [--url URL]
+From the project's root: python -m benchmarks.http_sweep [--url URL | --models]
 With --url, it times the three chat dialects on that server's model instead.
 """
 
@@ -10,14 +10,21 @@ import platform
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 
 from benchmarks.http_server import server_process
 from mlx_fill.server.api.http.limits import LIMITS
+from tests.server.api.every_kind import TIGHT
 from tests.server.api.support import CHAT, DIALECTS, MESSAGES, RESPONSES, WEATHER, asking, whole
 from tests.server.api.test_body import OF_SIZE
+from tests.server.api.test_images import body as with_entries
+from tests.server.api.test_images import image, user
+from tests.server.engine.vision.cases import picture
+from tests.server.engine.vision.support import as_url
 
 PROSE = "The ebb begins at noon, so we should leave well before it. "
 
@@ -128,11 +135,54 @@ def sweep_limits(http: httpx.Client) -> bool:
 
 def sweep_tokens(tokens: int = 4000) -> None:
     print("\n| Dialect | Server CPU for a streamed token, ms |\n|---|--:|")
-    with server_process(paced=True) as (root, server), httpx.Client(base_url=root, trust_env=False) as http:
+    with server_process("paced") as (root, server), httpx.Client(base_url=root, trust_env=False) as http:
         for path in DIALECTS:
             before = sum(server.cpu_times()[:2])
             http.post(path, json=asking(path, stream=True, **at_most(path, tokens))).raise_for_status()
             print(f"| `{path}` | {(sum(server.cpu_times()[:2]) - before) / tokens * 1000:.3f} |")
+
+
+def model_inputs() -> Iterator[tuple[str, str, dict]]:
+    noise = np.random.default_rng(0)
+
+    def shown(path: str, size: tuple[int, int], kind: str = "PNG", count: int = 1) -> dict:
+        pictures = (picture(int(noise.integers(2**31)), size) for _ in range(count))
+        return with_entries(path, user(*(image(path, as_url(each, kind)) for each in pictures)))
+
+    for path in DIALECTS:
+        yield path, "a 64 by 64 image", shown(path, (64, 64))
+    # The tiny model's patches are half as wide as Qwen's, so this has as many as a 1080p screenshot.
+    yield CHAT, "a 960 by 540 image", shown(CHAT, (960, 540))
+    yield CHAT, "100 small images", shown(CHAT, (64, 64), count=100)
+    yield f"{MESSAGES}/count_tokens", "a JPEG of 48 megapixels", shown(MESSAGES, (8000, 6000), "JPEG")
+    yield f"{MESSAGES}/count_tokens", "a PNG of 48 megapixels", shown(MESSAGES, (8000, 6000))
+    many = [f"{PROSE * (1 + n % 5)}{n}" for n in range(LIMITS.texts)]
+    for name, texts in {"one text": [PROSE], "2,048 texts": many, "1 MB, cut": [PROSE * 16_000]}.items():
+        yield "/v1/embeddings", name, {"input": texts, "truncate": True}
+        yield "/v1/rerank", name, {"query": PROSE, "documents": texts}
+    yield "/v1/embeddings", "15 texts of 1 MB, cut", {"input": [PROSE * 16_000] * 15, "truncate": True}
+    yield "/v1/rerank", "a query of 1 MB, 2,048 texts", {"query": PROSE * 16_000, "documents": many}
+
+
+def sweep_models() -> None:
+    """The first request to a model includes its loading."""
+    print(
+        "\n| Request | Input | First, ms | Its CPU, ms | Again, ms | Its CPU, ms |\n|---|---|--:|--:|--:|--:|"
+    )
+    swaps = [(CHAT, f"a swap to {name}", asking(CHAT, model=name, max_tokens=1)) for name in "abab"]
+    for rows, settings in ((model_inputs(), {}), (swaps, TIGHT)):
+        with (
+            server_process("every kind", **settings) as (root, server),
+            httpx.Client(base_url=root, timeout=120, trust_env=False) as http,
+        ):
+            for path, name, request in rows:
+                figures = []
+                for _ in range(2):
+                    before = sum(server.cpu_times()[:2])
+                    status, ms = timed(http, path, request)
+                    assert status == 200, (path, name)
+                    figures += [ms, (sum(server.cpu_times()[:2]) - before) * 1000]
+                print(f"| `{path}` | {name} |", *(f"{figure:.0f} |" for figure in figures), flush=True)
 
 
 def compare_dialects(http: httpx.Client, rounds: int = 5) -> None:
@@ -151,9 +201,13 @@ def compare_dialects(http: httpx.Client, rounds: int = 5) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", help="the base URL of a running server")
-    url = parser.parse_args().url
+    parser.add_argument("--models", action="store_true", help="only images, embeddings, rerank and swaps")
+    args = parser.parse_args()
     print(platform.platform())
-    if url:
+    if args.models:
+        sweep_models()
+        return
+    if url := args.url:
         with httpx.Client(base_url=url.removesuffix("/v1"), timeout=600, trust_env=False) as http:
             compare_dialects(http)
         return
@@ -163,6 +217,7 @@ def main() -> None:
         quick = sweep_limits(http)
         print(f"\nResident memory at the end: {server.memory_info().rss / 2**20:.0f} MiB")
     sweep_tokens()
+    sweep_models()
     sys.exit(None if quick else "A request within a limit was refused, or a refusal was slow or missing.")
 
 

@@ -1,5 +1,7 @@
+import base64
 import json
 import os
+import random
 import re
 from collections import Counter
 
@@ -9,10 +11,16 @@ from anthropic import Anthropic
 from hypothesis import HealthCheck, Phase, given, settings
 from openai import OpenAI
 
+from tests.server.api.every_kind import CHAT_MODELS, TIGHT, every_kind_server
 from tests.server.api.support import CHAT, DIALECTS, asking, client_for, events_of
+from tests.server.api.test_images import body as with_entries
+from tests.server.api.test_images import call_and_result, image, user
+from tests.server.engine.vision.cases import picture
+from tests.server.engine.vision.support import as_url
 from tests.support.cards import shared_text
 from tests.support.tiny import tiny_card
 
+RETRIEVAL = ("/v1/embeddings", "/v1/rerank")
 ROUTES = (*DIALECTS, "/v1/completions", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
 FUZZ_CASES = int(os.environ.get("FUZZ_CASES", "8"))  # For each route and each of two modes.
 
@@ -53,8 +61,8 @@ def test_shared_requests_get_their_answers(http, name):
     assert not wrong
 
 
-@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-def test_no_body_from_the_openapi_description_fails_the_server(serve, mode):
+def fuzz_routes(http, paths, mode, sound_body):
+    """`sound_body(path)` has what a request needs, and stands in for fields that are refused."""
     statuses = Counter()
 
     def fuzz(case):
@@ -68,16 +76,71 @@ def test_no_body_from_the_openapi_description_fails_the_server(serve, mode):
             blamed = re.search(r'"param":"(\w+)|"message":"(\w+)[.:\[]', response.text)
             if response.status_code != 400 or not blamed or body.pop(blamed[1] or blamed[2], None) is None:
                 return
-            response = http.post(case.path, content=json.dumps(asking(case.path) | body))
+            response = http.post(case.path, content=json.dumps(sound_body(case.path) | body))
             statuses["mended", response.status_code] += 1
 
     seeded = settings(
         max_examples=FUZZ_CASES, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
     )
-    # Unlike SmolLM2's, this vocabulary has every byte, and so can spell whatever a grammar demands.
-    with client_for(serve("Hello.", tiny_card(context=512))) as http:
-        description = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
-        for path in ROUTES:
-            seeded(given(description[path]["POST"].as_strategy(generation_mode=mode))(fuzz))()
+    description = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
+    for path in paths:
+        seeded(given(description[path]["POST"].as_strategy(generation_mode=mode))(fuzz))()
     print(dict(statuses))
     assert statuses[200 if mode == schemathesis.GenerationMode.POSITIVE else 400]
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+def test_no_body_from_the_openapi_description_fails_the_server(serve, mode):
+    # Unlike SmolLM2's, this vocabulary has every byte, and so can spell whatever a grammar demands.
+    with client_for(serve("Hello.", tiny_card(context=512))) as http:
+        fuzz_routes(http, ROUTES, mode, asking)
+
+
+@pytest.fixture(scope="module")
+def every_kind(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    with (
+        every_kind_server(root, **TIGHT, max_tokens=4) as served,
+        client_for(served) as http,
+    ):
+        yield http
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+def test_no_body_from_the_openapi_description_fails_an_embedder_or_a_reranker(every_kind, mode):
+    sound = {"input": ["a cat", "a dog"], "query": "cat", "documents": ["a mat", "the cat"]}
+    fuzz_routes(every_kind, RETRIEVAL, mode, lambda _: sound)
+
+
+def fuzzed_image(rng):
+    """A file of some format, colour mode and shape. Half of them have bytes changed, or cut off."""
+    kind, modes = rng.choice(
+        [("PNG", "1 L LA P RGB RGBA I;16"), ("JPEG", "L RGB CMYK"), ("GIF", "L P"), ("WEBP", "RGB RGBA")]
+    )
+    size = rng.choices((1, 2, 7, 33, 150), k=2)
+    url = as_url(picture(0, size).convert("L").convert(rng.choice(modes.split())), kind)
+    head, _, text = url.partition(",")
+    data = bytearray(base64.b64decode(text))
+    for _ in range(rng.choice((0, 0, 1, 5))):
+        data[rng.randrange(len(data))] = rng.randrange(256)
+    length = rng.randrange(len(data)) if rng.random() < 0.1 else None
+    return f"{head},{base64.b64encode(data[:length]).decode()}"
+
+
+def test_no_fuzzed_image_fails_the_server_while_models_are_swapped(every_kind):
+    rng, statuses = random.Random(0), Counter()
+    for _ in range(3 * FUZZ_CASES):
+        path, model = rng.choice(DIALECTS), rng.choices(CHAT_MODELS, (8, 1, 1))[0]
+        part, is_history = image(path, fuzzed_image(rng)), rng.random() < 0.3
+        entries = rng.choice([[user(part)], [user("Look."), *call_and_result(path, part)]])
+        entries += [{"role": "assistant", "content": "So."}, user("And?")] * is_history
+        response = every_kind.post(path, json=with_entries(path, *entries) | {"model": model})
+        statuses[response.status_code] += 1
+        if response.status_code != 200:
+            assert response.status_code == 400, response.text
+            assert "cannot be read" in response.text
+            assert model == "seer" and not is_history
+    print(dict(statuses))
+    assert statuses[200] and statuses[400]
+    listed = every_kind.get("/v1/models").json()["data"]
+    assert [model["state"] for model in listed if model["kind"] == "chat"].count("loaded") == 1
