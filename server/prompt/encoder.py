@@ -94,7 +94,8 @@ class Encoder:
         cuts = [at for at, token in enumerate(ids) if token in self._vocabulary.control_ids]
         for start, end in pairwise([*cuts, len(ids)]):
             text = self._vocabulary.decode(ids[start:end])
-            if "\ufffd" not in text:
+            # A token that spells nothing, such as padding, would slip into all prompts with the text.
+            if "\ufffd" not in text and all(self._vocabulary.pieces[token] for token in ids[start:end]):
                 self._spans.put(text, array("i", ids[start:end]))
 
     def _encode_span(self, span: str, used: int, limit: int) -> list[int]:

@@ -105,3 +105,12 @@ def test_template_options_cannot_replace_the_conversation():
     with pytest.raises(RequestError, match="messages") as refusal:
         builder_for(make_card())[0].build(ask("Hi.", template_options={"messages": []}))
     assert refusal.value.param == "chat_template_kwargs"
+
+
+def test_reply_of_tokens_that_spell_nothing_changes_no_later_prompt():
+    card = tiny_card()
+    padding = len(card.tokenizer)
+    builder = PromptBuilder(card.template, card.vocabulary(padding + 1), 1000)
+    first = builder.build(ask("Hello.")).ids
+    builder.encoder.remember([*first, padding])
+    assert builder.build(ask("Hello.")).ids == first
