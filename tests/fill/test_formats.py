@@ -49,8 +49,8 @@ def test_each_format_streams_to_the_openai_sdk_with_fill_saving_passes(serve, na
     assert json.loads("".join(deltas)) == ARGUMENTS
     assert len(deltas) > 1
     assert final.usage.fill["accepted"]
-    # Gemma 4's opener runs right up to the name, and all its other markup depends on the tool.
-    assert bool(final.usage.fill["asserted"]) == (name != "gemma4")
+    # These formats' openers run right up to the name, and all their other markup depends on the tool.
+    assert bool(final.usage.fill["asserted"]) == (name not in ("gemma4", "mistral", "pythonic"))
     assert final.usage.fill["forward_passes"] < 0.7 * final.usage.completion_tokens
 
 

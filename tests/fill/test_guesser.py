@@ -11,7 +11,7 @@ from mlx_fill.parsers.tools import ToolCall
 from mlx_fill.server.values.conversation import Message
 from tests.support.cards import make_card
 from tests.support.serving import generate, scripted_backend
-from tests.support.talk import ask, picture, tool
+from tests.support.talk import ask, tool
 
 CODE = '''def total(items, rate):
     """Add up the "gross" prices."""
@@ -42,7 +42,7 @@ def test_code_from_the_prompt_is_copied_in_wide_runs_across_a_rename():
     generation = run(reply, ask(f"Rename items to lines.\n```python\n{CODE}\n```"))
     assert generation.message.content == reply
     assert share_of_passes(generation) < 0.15
-    assert picture(generation.tokens).count("{ lines}") >= 4
+    assert sum(b"lines" in token.piece and token.origin == "guessed" for token in generation.tokens) >= 4
 
 
 @pytest.mark.parametrize("numbering", ["{:6}\t{}", "{}: {}", "{:3}→{}"])

@@ -168,7 +168,7 @@ def test_rule_9_rows_survive_a_prompt_whose_last_token_would_merge_with_the_repl
     [
         (None, "raises"),
         ("Hello.", "does not write the name"),
-        ("{name} " + "markup " * 200 + "{arguments}", "tokens of markup"),
+        ("{name} " + "markup " * 200 + "{arguments}", "tokens of unbroken markup"),
     ],
 )
 def test_rule_10_a_template_that_cannot_be_used_gives_no_rows_and_a_reason(reply, reason):

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import pytest
@@ -35,7 +35,7 @@ def own_template(format_name):
     return (TESTS / f"parsers/templates/{format_name}.jinja").read_text()
 
 
-@cache
+@lru_cache(30)
 def small_tokenizer(control=()):
     """SmolLM2's, with some more control tokens."""
     tokenizer = AutoTokenizer.from_pretrained(locate(SMALL_MODEL, weights=False, code=False))
@@ -43,7 +43,7 @@ def small_tokenizer(control=()):
     return tokenizer
 
 
-@cache
+@lru_cache(30)
 def make_card(template=CHATML, control=(), eos=(), context=32_768, format_name=None, tokenizer=None):
     """`eos` names control tokens that end a turn, besides the tokenizer's own."""
     tokenizer = tokenizer or small_tokenizer(control + eos)

@@ -114,7 +114,9 @@ def test_a_long_prefill_is_progress(monkeypatch):
 
 @pytest.mark.parametrize("ends_by", ["stall", "signal"])
 def test_a_process_whose_engine_spins_ends(tmp_path, ends_by):
-    spin = "import mlx_fill.parsers as p; p.Parser.feed = lambda *a, **k: [0 for _ in iter(int, 1) if 0]; "
+    spin = (
+        "import mlx_fill.server.reply.reply as r; r.Reply.write = lambda *_: [0 for _ in iter(int, 1) if 0]; "
+    )
     stall_seconds = {"stall": 1, "signal": 600}[ends_by]
     flags = ["--port", "0", "--drain-seconds", "0", "--stall-seconds", str(stall_seconds)]
     command = [*COMMAND[:-1], spin + COMMAND[-1], "serve", str(save_tiny(tmp_path)), *flags]
