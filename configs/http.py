@@ -1,8 +1,9 @@
 """Settings of the HTTP side."""
 
+from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr
 
 
 def _split_commas(value: object) -> object:
@@ -25,3 +26,6 @@ class HttpSettings(BaseModel):
     )
     heartbeat_seconds: float = Field(5, gt=0, description="the longest silence in a stream")
     drain_seconds: float = Field(10, ge=0, description="how long open requests may run on after a signal")
+    log_requests: Annotated[Path, AfterValidator(Path.expanduser)] | None = Field(
+        None, description="a file in which to record conversations, with their text, for replay and training"
+    )

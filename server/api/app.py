@@ -1,6 +1,7 @@
 """Every route of the server."""
 
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.resources import files
 
@@ -52,7 +53,7 @@ def create_app(models: Models, settings: HttpSettings) -> FastAPI:
     _add_model_routes(posts)
     _add_responses_routes(app, posts)
     _add_status_routes(app, service)
-    add_guards(app, settings)
+    add_guards(app, settings, service.monitor.refuse)
     return app
 
 
@@ -155,9 +156,12 @@ def _model_object(listing: Listing, started: int) -> Json:
 
 async def _refuse(request: Request, error: ApiError | HTTPException) -> Response:
     path = request.scope["path"]
-    if isinstance(error, ApiError):
-        return error.response(path)
-    message = f"{error.detail}: {request.method} {path:.200}. The routes are listed at /openapi.json."
-    response = ApiError(error.status_code, message).response(path)
-    response.headers.update(error.headers or {})
+    headers: Mapping[str, str] = {}
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path:.200}. The routes are listed at /openapi.json."
+        headers = error.headers or {}
+        error = ApiError(error.status_code, message)
+    request.app.state.service.monitor.refuse(request.scope, error)
+    response = error.response(path)
+    response.headers.update(headers)
     return response

@@ -99,6 +99,8 @@ class HttpServer(uvicorn.Server):
         drain = asyncio.create_task(self._drain())
         await super().shutdown(sockets)
         drain.cancel()
+        if request_log := self._service.request_log:
+            await asyncio.to_thread(request_log.flush)
 
     async def _drain(self) -> None:
         loop = asyncio.get_running_loop()

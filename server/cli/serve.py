@@ -40,8 +40,11 @@ def serve_here(settings: Settings, leader: "Leader | None" = None) -> None:
     logging.getLogger("mlx_fill").setLevel(logging.INFO)
     # No exception reaches a loading model, so until the server takes over, Ctrl-C simply ends the process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from mlx_fill.server.api.monitor.request_log import check_writable
     from mlx_fill.server.api.serving import bind, serve
 
+    if settings.log_requests:
+        check_writable(settings.log_requests)
     with bind(settings) as sock:
         load_openblas()
         from mlx_fill.server.cli.greeting import greeting

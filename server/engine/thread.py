@@ -161,6 +161,7 @@ class Engine:
         self._retire(parts)
         parts.admission.admit()
         in_flight = parts.scheduler.step(in_flight)
+        parts.admission.report_progress()
         self._retire(parts)
         parts.admission.audit()
         return in_flight if parts.admission.running else Pass()

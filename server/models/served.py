@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.filler import Fill, Filler, Level
 from mlx_fill.fill.guess import Context
 from mlx_fill.fill.vocabulary import Vocabulary
@@ -22,8 +23,11 @@ from mlx_fill.server.prompt.raw import RawPrompts
 from mlx_fill.server.reply.job import Job
 from mlx_fill.server.reply.terms import Constraints
 from mlx_fill.server.values.conversation import Conversation, RequestError
-from mlx_fill.server.values.generation import Limits, Load, Sampling, Started, Update
+from mlx_fill.server.values.generation import Limits, Load, Progress, Sampling, Started, Update
 from mlx_fill.server.values.input import Input
+from mlx_fill.server.values.outline import Outline
+
+_REMEMBERED_REQUESTS = 4096
 
 
 class ModelBackend:
@@ -43,6 +47,7 @@ class ModelBackend:
         }
         self._infill = Infill.find(added, self.vocabulary)
         self._raw = RawPrompts(self.vocabulary, self._builder.encoder, self._infill, self.context_tokens)
+        self._answered: Lru[bool] = Lru(_REMEMBERED_REQUESTS)  # It outlasts their caches, and swaps.
         self._constraints: dict[Vocabulary, Constraints] = {}
         self._constraints_in(self.vocabulary)  # Now, so that the first request does not wait for it.
 
@@ -86,9 +91,16 @@ class ModelBackend:
             for job in self._jobs(conversation, index, prompt, vocabulary, deliver)
         ]
         if not conversation.raw_prompts:
-            jobs = [self._followed(job, conversation) for job in jobs]
+            outline = self._outline(conversation, prompts[0])
+            jobs = [self._followed(replace(job, outline=outline), conversation) for job in jobs]
         prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
-        return Started(self._engine.submit(jobs, vocabulary), prompt_tokens, self._sampling(conversation, 0))
+        sampling, progress = self._sampling(conversation, 0), tuple(job.progress for job in jobs)
+        return Started(self._engine.submit(jobs, vocabulary), prompt_tokens, sampling, progress)
+
+    def _outline(self, conversation: Conversation, prompt: Prompt) -> Outline:
+        outline = Outline.of(conversation, max(prompt.marks))
+        answered = [count for count, key in enumerate(outline.stages()) if self._answered.get(key)]
+        return replace(outline, answered_messages=max(answered, default=0))
 
     def _prompts(self, conversation: Conversation) -> list[Prompt]:
         if conversation.raw_prompts:
@@ -146,6 +158,7 @@ class ModelBackend:
                 asserts=self._fill.level != "off",
                 single_call=not conversation.tool_choice.parallel,
                 deliver=deliver,
+                progress=Progress(len(prompt.ids)),
             )
             for choice, parser in enumerate(parsers)
         ]
@@ -154,12 +167,14 @@ class ModelBackend:
         """The same job, with its reply kept for the conversation's next turn."""
         ids: list[int] = job.input.ids[max(job.input.marks) :].tolist()
         events: list[Event] = []
+        key = job.outline.stages()[-1]
 
         def deliver(update: Update) -> None:
             ids.extend(token.id for token in update.tokens)
             events.extend(update.events)
             if update.finish:  # So that the reply matches its cache when it comes back as text.
                 self._builder.encoder.remember(ids)
+                self._answered.put(key, True)
             job.deliver(update)
 
         def next_turn() -> Job | None:
@@ -178,6 +193,7 @@ class ModelBackend:
                 single_call=False,
                 deliver=lambda _: None,
                 next_turn=next_turn,
+                outline=job.outline,
             )
 
         return replace(job, deliver=deliver, next_turn=next_turn if conversation.choices == 1 else None)

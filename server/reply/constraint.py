@@ -24,6 +24,10 @@ _MARKER_BYTES = 64
 _NUMERAL = re.compile(rb"[-\d]")
 
 
+class DeadEndError(MatcherError):
+    """The request's grammar demands text that the model has no token for."""
+
+
 @dataclass(frozen=True, slots=True)
 class Grammar:
     """Compiled ways to write calls, or an answer. Without `marks`, no slip in it is mended."""
@@ -152,7 +156,7 @@ class Constraint:
             allowed &= ~self._lexicon.numerals
         allowed[list(vocabulary.eos)] = self._may_end()
         if not allowed.any():
-            raise MatcherError("No token of this model can continue the reply within its schema.")
+            raise DeadEndError("No token of this model can continue the reply within the request's grammar.")
         return allowed
 
     def consume(self, token: int) -> list[Piece]:

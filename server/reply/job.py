@@ -1,13 +1,14 @@
 """All that the engine is told about one reply."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlx_fill.fill.filler import Filler
 from mlx_fill.parsers import Parser
 from mlx_fill.server.reply.constraint import Constraint
-from mlx_fill.server.values.generation import Limits, Sampling, Update
+from mlx_fill.server.values.generation import Limits, Progress, Sampling, Update
 from mlx_fill.server.values.input import Input
+from mlx_fill.server.values.outline import Outline
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,3 +25,5 @@ class Job:
     deliver: Callable[[Update], None]
     # Once the reply is over, gives a job that reads the history as the next turn will send it. It is slow.
     next_turn: "Callable[[], Job | None] | None" = None
+    outline: Outline = field(default_factory=Outline)
+    progress: Progress = field(default_factory=Progress)

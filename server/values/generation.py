@@ -1,5 +1,6 @@
 """The plain Python values that cross into and out of the engine's thread."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -8,6 +9,7 @@ from typing import Literal
 from mlx_fill.parsers.events import Event
 
 Origin = Literal["asserted", "guessed", "decoded"]
+Stage = Literal["waiting", "loading", "reading", "writing"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,29 @@ class Update:
     tokens: tuple[Token, ...] = ()
     finish: Finish | None = None
     error: str | None = None
+    grammar_failed: bool = False  # The error is the fault of the request's own grammar.
+
+
+@dataclass(frozen=True, slots=True)
+class CacheMiss:
+    """Why a prompt was not found in the prefix cache, or not all of what it shares with it."""
+
+    cause: Literal["new", "evicted", "diverged", "no_checkpoint"]
+    token: int  # How many it shares with the nearest cached conversation.
+    place: str = ""  # What differs there, such as "message 3 (user)".
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far one choice has come. The engine writes it, never in a decode step, and any thread reads it."""
+
+    prompt_tokens: int = 0
+    stage: Stage = "waiting"
+    queued: float = field(default_factory=time.monotonic)
+    admitted: float | None = None  # Set after the fields below.
+    cached_tokens: int = 0
+    read_tokens: int = 0  # With the cached ones.
+    miss: CacheMiss | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +124,7 @@ class Started:
     cancel: Callable[[], None]
     prompt_tokens: int
     sampling: Sampling  # With the model's defaults filled in.
+    progress: tuple[Progress, ...] = ()  # Of each choice.
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import base64
 import hmac
-import logging
+from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 from urllib.parse import quote
@@ -17,15 +17,13 @@ from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.body import DiscardUnreadBody
 from mlx_fill.server.api.http.callers import Callers, host_name
 
-log = logging.getLogger(__name__)
-
-LOGGED_REFUSALS = 100  # A web page can make up names without end.
+OnRefusal = Callable[[Scope, ApiError], None]
 
 
-def add_guards(app: Starlette, settings: HttpSettings) -> None:
+def add_guards(app: Starlette, settings: HttpSettings, on_refusal: OnRefusal) -> None:
     """A request meets the last of these first."""
     if settings.api_key:
-        app.add_middleware(KeyGuard, key=settings.api_key.get_secret_value())
+        app.add_middleware(KeyGuard, key=settings.api_key.get_secret_value(), on_refusal=on_refusal)
     # A browser's preflight request carries no key, and only origins that are allowed get this far.
     app.add_middleware(
         CORSMiddleware,
@@ -35,15 +33,15 @@ def add_guards(app: Starlette, settings: HttpSettings) -> None:
         allow_private_network=True,
         expose_headers=["*"],
     )
-    app.add_middleware(CallerGuard, callers=Callers(settings))
+    app.add_middleware(CallerGuard, callers=Callers(settings), on_refusal=on_refusal)
     app.add_middleware(DiscardUnreadBody)
 
 
 class CallerGuard:
-    def __init__(self, app: ASGIApp, callers: Callers) -> None:
+    def __init__(self, app: ASGIApp, callers: Callers, on_refusal: OnRefusal) -> None:
         self._app = app
         self._callers = callers
-        self._logged: set[str] = set()
+        self._on_refusal = on_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
@@ -51,9 +49,7 @@ class CallerGuard:
             await self._app(scope, receive, send)
             return
         # A browser hides the reply from the page, so the log may be the only place where the user sees it.
-        if str(error) not in self._logged and len(self._logged) < LOGGED_REFUSALS:
-            self._logged.add(str(error))
-            log.warning("Refused a request. %s", error)
+        self._on_refusal(scope, error)
         await error.response(scope["path"])(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
@@ -75,7 +71,8 @@ def _advice(flag: str, value: str) -> str:
 
 
 class KeyGuard:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, on_refusal: OnRefusal) -> None:
+        self._on_refusal = on_refusal
         self._app = app
         self._key_digest = sha256(key.encode()).digest()
 
@@ -84,7 +81,9 @@ class KeyGuard:
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
-        response = ApiError(401, message, code="invalid_api_key").response(scope["path"])
+        error = ApiError(401, message, code="invalid_api_key")
+        self._on_refusal(scope, error)
+        response = error.response(scope["path"])
         # A browser asks for a Basic password, and then sends it with the page's own requests.
         scheme = "Basic" if scope["path"] in ("/", "/v1", "/v1/") else "Bearer"
         response.headers["www-authenticate"] = f'{scheme} realm="mlx-fill"'

@@ -3,19 +3,27 @@
 import logging
 import time
 from collections import deque
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, fields
 from functools import partial
 
+from cachetools import TTLCache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from starlette.types import Scope
 
+from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.monitor.record import Record
+from mlx_fill.server.api.monitor.speedometer import Speedometer
+from mlx_fill.server.api.monitor.wording import log_line
 from mlx_fill.server.api.service.models import Models
-from mlx_fill.server.api.shared.usage import total
-from mlx_fill.server.values.generation import Load, Tally, Update
+from mlx_fill.server.values.generation import Load
 
 log = logging.getLogger("mlx_fill.requests")
 
-RECENT_REQUESTS = 20
+RECENT_REQUESTS = 50
+# Any web page can make the guards refuse without end, so their lines are rationed.
+GUARD_STATUSES = (401, 403)
+GUARD_LINES_A_MINUTE = 100
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 LOAD_HELP = {
     "running": "Sequences in the batch",
@@ -26,62 +34,6 @@ LOAD_HELP = {
 }
 
 
-@dataclass(eq=False, slots=True)
-class Record:
-    """One request's progress."""
-
-    endpoint: str
-    id: str = ""
-    model: str = ""
-    outcome: str | None = None
-    started: float = field(default_factory=time.monotonic)
-    first_token: float | None = None
-    last_token: float = 0.0
-    first_step_tokens: int = 0
-    tokens: int = 0
-    filled: int = 0
-    choices_per_prompt: int = 1
-    tallies: dict[int, list[Tally]] = field(default_factory=dict)  # Of the finished choices, by prompt.
-
-    @property
-    def tally(self) -> Tally:
-        return total(*self.tallies.values())
-
-    def note(self, update: Update) -> None:
-        if update.tokens:
-            self.last_token = time.monotonic()
-            if self.first_token is None:
-                self.first_token, self.first_step_tokens = self.last_token, len(update.tokens)
-            self.tokens += len(update.tokens)
-            self.filled += sum(token.origin != "decoded" for token in update.tokens)
-        if update.finish:
-            self.tallies.setdefault(update.choice // self.choices_per_prompt, []).append(update.finish.tally)
-            # A tally also counts the token that ends a reply, which no update carries.
-            self.tokens = max(self.tokens, self.tally.completion_tokens)
-
-    def summary(self) -> Json:
-        """A figure is None until it is known."""
-        tally = self.tally if self.tallies else None
-        decoding_seconds = self.last_token - self.first_token if self.first_token else 0
-        return {
-            "id": self.id,
-            "endpoint": self.endpoint,
-            "model": self.model,
-            "outcome": self.outcome or ("decoding" if self.tokens else "prefill"),
-            "prompt_tokens": tally.prompt_tokens if tally else None,
-            "cached_share": _ratio(tally.cached_tokens, tally.prompt_tokens) if tally else None,
-            "output_tokens": self.tokens,
-            "filled_share": _ratio(self.filled, self.tokens),
-            "overruled_tokens": tally.overruled if tally else None,
-            "first_token_seconds": self.first_token - self.started if self.first_token else None,
-            "tokens_per_second": _ratio(self.tokens - self.first_step_tokens, decoding_seconds),
-        }
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
-
-
 class Monitor:
     """Used on the event loop only."""
 
@@ -89,6 +41,8 @@ class Monitor:
         self._models = models
         self._live: dict[Record, None] = {}
         self._recent: deque[Json] = deque(maxlen=RECENT_REQUESTS)
+        self._speed = Speedometer(time.monotonic())
+        self._guard_lines: TTLCache[str, bool] = TTLCache(GUARD_LINES_A_MINUTE, ttl=60)
         self._registry = registry = CollectorRegistry()
         counter = partial(Counter, namespace="mlx_fill", registry=registry)
         histogram = partial(Histogram, namespace="mlx_fill", registry=registry, buckets=SECONDS)
@@ -110,20 +64,28 @@ class Monitor:
             for load in fields(Load)
         }
 
-    def begin(self, record: Record) -> None:
+    def begin(self, endpoint: str) -> Record:
+        record = Record(endpoint, self._speed.add)
         self._live[record] = None
-
-    def refuse(self, endpoint: str, status: int) -> None:
-        self._requests.labels(endpoint, str(status)).inc()
-        log.info("%s refused with %d", endpoint, status)
+        return record
 
     def end(self, record: Record) -> None:
         del self._live[record]
         record.outcome = record.outcome or "disconnected"
+        if record.outcome == "refused":
+            self._note_refusal(record, record.endpoint)
+            return
         summary = record.summary()
         self._recent.appendleft(summary)
         self._count(record)
-        log.info("%s", _line(summary))
+        log.info("%s", log_line(summary))
+
+    def refuse(self, scope: Scope, error: ApiError) -> None:
+        """For a request that has no record."""
+        record = Record(scope["path"][:200])
+        record.fail(error, "refused")
+        # A caller can make up paths, and each label is kept for good.
+        self._note_refusal(record, scope["route"].path if "route" in scope else "other")
 
     def metrics(self) -> bytes:
         for name, value in asdict(self._models.load()).items():
@@ -131,21 +93,41 @@ class Monitor:
         return generate_latest(self._registry)
 
     def status(self) -> Json:
-        listed = self._models.listed()
+        listed, now = self._models.listed(), time.monotonic()
+        loading = [listing.name for listing in listed if listing.state == "loading"]
         return {
             "model": listed[0].name,
             "models": list(map(asdict, listed)),
+            "healthy": self._models.healthy(),
             "load": asdict(self._models.load()),
-            "live": [record.summary() for record in reversed(self._live)],
+            "tokens_per_second": self._speed.present(now),
+            "tokens_by_second": self._speed.history(now),
+            "live": [record.summary(loading) for record in reversed(self._live)],
             "recent": list(self._recent),
         }
+
+    def _note_refusal(self, record: Record, route: str) -> None:
+        summary, status = record.summary(), record.error["status"] if record.error else record.outcome
+        self._requests.labels(route, str(status)).inc()
+        # A client that tries again and again takes one row.
+        for earlier in list(self._recent):
+            if all(earlier[key] == summary[key] for key in ("endpoint", "model", "outcome", "error")):
+                self._recent.remove(earlier)
+                summary["repeats"] += earlier["repeats"]
+        self._recent.appendleft(summary)
+        line = log_line(summary)
+        if status in GUARD_STATUSES:
+            if line in self._guard_lines or len(self._guard_lines) >= GUARD_LINES_A_MINUTE:
+                return
+            self._guard_lines[line] = True
+        log.warning("%s", line)
 
     def _count(self, record: Record) -> None:
         self._requests.labels(record.endpoint, record.outcome).inc()
         self._output.inc(record.tokens)
-        self._duration.observe(time.monotonic() - record.started)
+        self._duration.observe(time.monotonic() - record.arrived)
         if record.first_token:
-            self._first_token.observe(record.first_token - record.started)
+            self._first_token.observe(record.first_token - record.arrived)
         if not record.tallies:
             return
         tally = record.tally
@@ -157,18 +139,3 @@ class Monitor:
         for source, count in tally.guessed.items():
             self._guessed.labels(source).inc(count)
             self._accepted.labels(source).inc(tally.accepted.get(source, 0))
-
-
-def _line(summary: Json) -> str:
-    figures = (
-        ("prompt_tokens", "prompt={}"),
-        ("cached_share", "cached={:.0%}"),
-        ("output_tokens", "output={}"),
-        ("filled_share", "filled={:.0%}"),
-        ("overruled_tokens", "overruled={}"),
-        ("first_token_seconds", "first_token={:.2f}s"),
-        ("tokens_per_second", "speed={:.1f}tok/s"),
-        ("model", "model={}"),
-    )
-    known = (shape.format(summary[key]) for key, shape in figures if summary[key] is not None)
-    return " ".join([summary["endpoint"], summary["id"], summary["outcome"], *known])

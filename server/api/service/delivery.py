@@ -13,9 +13,11 @@ from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.limits import LIMITS
 from mlx_fill.server.api.http.wire import Json, json_response, server_sent
-from mlx_fill.server.api.monitor.monitor import Record
+from mlx_fill.server.api.monitor.record import Record
 from mlx_fill.server.api.service.update_queue import UpdateQueue
 from mlx_fill.server.api.shared.dialect import Exchange
+from mlx_fill.server.values.faults import trace_without_text
+from mlx_fill.server.values.generation import Update
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,8 @@ class Delivery(Response):
         self._streams = exchange.stream
         self._ends_with_done = exchange.ends_with_done
         self._unfinished = set(range(exchange.conversation.total_choices))
+        answer_form = exchange.conversation.grammar or exchange.conversation.answer
+        self._grammar_param = answer_form.param if answer_form else "tools"
         self._updates = updates
         self._record = record
         self._settings = settings
@@ -104,14 +108,15 @@ class Delivery(Response):
             if frames := list(self._writer.close()):
                 yield frames
         except ApiError as error:
-            self._record.outcome = error.code or "error"
+            self._record.fail(error)
             self._updates.cancel()
             raise
         except Exception as error:
             # Once a stream is open, nothing further out can tell the client.
-            log.exception("Writing the reply %s failed", self._writer.id)
-            self._record.outcome = "error"
-            raise ApiError(500, "The server failed to write the reply.") from error
+            log.error("Writing the reply %s failed: %s", self._writer.id, trace_without_text(error))
+            failure = ApiError(500, "The server failed to write the reply.")
+            self._record.fail(failure)
+            raise failure from error
 
     async def _next_frames(self) -> list[Json]:
         frames: list[Json] = []
@@ -123,9 +128,14 @@ class Delivery(Response):
                 if update.choice not in self._unfinished:
                     continue
                 if update.error is not None:
-                    raise ApiError(500, update.error)
+                    raise self._failure(update) from RuntimeError(update.error)
                 self._record.note(update)
                 if update.finish:
                     self._unfinished.remove(update.choice)
                 frames += self._writer.write(update)
         return frames
+
+    def _failure(self, update: Update) -> ApiError:
+        if update.grammar_failed:
+            return ApiError(400, str(update.error), self._grammar_param, "grammar_dead_end")
+        return ApiError(500, str(update.error))

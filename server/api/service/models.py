@@ -12,6 +12,10 @@ class Lease(Protocol):
     """Keeps a model loaded, from when it is `ready` until it is released."""
 
     @property
+    def name(self) -> str:
+        """The model's."""
+
+    @property
     def ready(self) -> Future[Any]: ...
 
     def release(self) -> None: ...

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +18,9 @@ from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.body import BodyReader, validate
 from mlx_fill.server.api.http.wire import Json, json_response, new_id
-from mlx_fill.server.api.monitor.monitor import Monitor, Record
+from mlx_fill.server.api.monitor.monitor import Monitor
+from mlx_fill.server.api.monitor.record import Record
+from mlx_fill.server.api.monitor.request_log import RequestLog
 from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.api.service.delivery import Delivery
 from mlx_fill.server.api.service.models import Models
@@ -25,7 +28,8 @@ from mlx_fill.server.api.service.update_queue import UpdateQueue
 from mlx_fill.server.api.shared.dialect import Exchange
 from mlx_fill.server.api.shared.fields import Body
 from mlx_fill.server.values.conversation import Conversation, RequestError
-from mlx_fill.server.values.generation import QueueFullError, Started
+from mlx_fill.server.values.faults import trace_without_text
+from mlx_fill.server.values.generation import Progress, QueueFullError, Started, Tally, Update
 from mlx_fill.server.values.listing import Listing, ModelLoadError, UnknownModelError
 
 log = logging.getLogger(__name__)
@@ -40,6 +44,7 @@ class Service:
         self.models = models
         self.settings = settings
         self.monitor = Monitor(models)
+        self.request_log = RequestLog(settings.log_requests) if settings.log_requests else None
         self._bodies = BodyReader()
         self._open: set[UpdateQueue] = set()
         self._retrievals: set[asyncio.Future[ApiError]] = set()  # For each that is open: why it must end.
@@ -53,26 +58,31 @@ class Service:
     async def generate(
         self, request: Request, model: type[AnyBody], prepare: Callable[[Backend, AnyBody], Exchange]
     ) -> Response:
-        record, updates = Record(request.scope["path"]), UpdateQueue()
+        record, updates = self.monitor.begin(request.scope["path"]), UpdateQueue()
 
         def start(backend: Backend, conversation: Conversation) -> Started:
             if not backend.healthy():
                 raise ApiError(503, "The engine has stopped.")
-            started = backend.start(conversation, updates.deliver)
+            deliver: Callable[[Update], None] = updates.deliver
+            if self.request_log:
+                about = {"id": record.id, "endpoint": record.endpoint, "model": record.model}
+                deliver = self.request_log.listening(conversation, about, deliver)
+            started = backend.start(conversation, deliver)
+            record.choices_per_prompt, record.progress = conversation.choices, started.progress
             updates.attach(started.cancel)
             return started
 
         def begin(data: bytes) -> tuple[Backend, Exchange]:
             backend, body = self._addressed(model, data)
+            record.model = backend.name
             exchange = prepare(backend, body)
+            record.id = exchange.writer.id
             exchange.on_start(start(backend, exchange.conversation))
             return backend, exchange
 
         async def go_on(sequel: Callable[[], Conversation]) -> None:
-            try:
+            with _as_api_errors(model):
                 await run_in_threadpool(lambda: start(backend, sequel()))
-            except Exception as cause:
-                raise _as_api_error(cause, model.own_words) from None
 
         def release() -> None:
             updates.cancel()
@@ -81,15 +91,16 @@ class Service:
 
         self._open.add(updates)
         try:
-            with self._refusals(record.endpoint, model):
+            with _as_api_errors(model):
                 async with self._bodies.read(request) as data:
                     backend, exchange = await run_in_threadpool(begin, data)
+        except ApiError as error:
+            record.fail(error, "refused")
+            release()
+            return error.response(record.endpoint)
         except BaseException:
-            self._open.discard(updates)
+            release()
             raise
-        record.id, record.choices_per_prompt = exchange.writer.id, exchange.conversation.choices
-        record.model = backend.name
-        self.monitor.begin(record)
         start_sequel = partial(go_on, exchange.sequel) if exchange.sequel else None
         return Delivery(exchange, updates, record, self.settings, release, start_sequel)
 
@@ -97,7 +108,7 @@ class Service:
         self, request: Request, model: type[AnyBody], answer: Callable[[Backend, AnyBody], Json]
     ) -> Response:
         """For the endpoints that generate nothing."""
-        with self._refusals(request.scope["path"], model):
+        with _as_api_errors(model):
             async with self._bodies.read(request) as data:
                 return await run_in_threadpool(lambda: json_response(answer(*self._addressed(model, data))))
 
@@ -109,32 +120,21 @@ class Service:
         answer: Callable[[Any, AnyBody, threading.Event], Json],
     ) -> Response:
         """For embeddings and rerank. `answer` gets the loaded model, and an event that cancels it."""
-        record, cancelled = Record(request.scope["path"], new_id("req_")), threading.Event()
-        loop = asyncio.get_running_loop()
-
-        async def work(body: AnyBody) -> Response:
-            lease = self.models.retriever(_model_name(body), kind)
-            try:
-                retriever = await asyncio.wrap_future(lease.ready)
-                record.model = retriever.name
-                return await loop.run_in_executor(
-                    self._retrieval_threads, lambda: json_response(answer(retriever, body, cancelled))
-                )
-            finally:
-                cancelled.set()
-                lease.release()
-
-        with self._refusals(record.endpoint, model):
-            async with self._bodies.read(request) as data:
-                body = await run_in_threadpool(validate, model, data)
-            response = await self._unless_ended(request, work(body))
-        record.outcome = "ok"
-        self.monitor.begin(record)
-        self.monitor.end(record)
-        return response
+        record = self.monitor.begin(request.scope["path"])
+        record.id = new_id("req_")
+        try:
+            with _as_api_errors(model):
+                async with self._bodies.read(request) as data:
+                    body = await run_in_threadpool(validate, model, data)
+                return await self._unless_ended(request, self._encode(record, body, kind, answer))
+        except ApiError as error:
+            record.fail(error, "refused")
+            return error.response(record.endpoint)
+        finally:
+            self.monitor.end(record)
 
     async def describe(self, name: str) -> Listing:
-        with self._refusals("/v1/models", Body):
+        with _as_api_errors(Body):
             return await run_in_threadpool(self.models.describe, name)
 
     def end_open_requests(self) -> None:
@@ -144,6 +144,37 @@ class Service:
         for ended in self._retrievals:
             if not ended.done():
                 ended.set_result(error)
+
+    async def _encode(
+        self,
+        record: Record,
+        body: AnyBody,
+        kind: str,
+        answer: Callable[[Any, AnyBody, threading.Event], Json],
+    ) -> Response:
+        lease, cancelled, progress = (
+            self.models.retriever(_model_name(body), kind),
+            threading.Event(),
+            Progress(),
+        )
+        record.model, record.progress = lease.name, [progress]
+
+        def respond(retriever: Any) -> Response:
+            progress.stage, progress.admitted = "reading", time.monotonic()
+            reply = answer(retriever, body, cancelled)
+            progress.prompt_tokens = progress.read_tokens = reply["usage"]["prompt_tokens"]
+            return json_response(reply)
+
+        try:
+            retriever = await asyncio.wrap_future(lease.ready)
+            response = await asyncio.get_running_loop().run_in_executor(
+                self._retrieval_threads, respond, retriever
+            )
+        finally:
+            cancelled.set()
+            lease.release()
+        record.outcome, record.tallies = "ok", {0: [Tally(progress.prompt_tokens)]}
+        return response
 
     async def _unless_ended(self, request: Request, work: Coroutine[None, None, Response]) -> Response:
         """The work is cancelled if the client leaves, or the server shuts down."""
@@ -168,14 +199,14 @@ class Service:
         body = validate(model, data)
         return self.models.chat(_model_name(body) or ""), body
 
-    @contextmanager
-    def _refusals(self, endpoint: str, model: type[Body]) -> Iterator[None]:
-        try:
-            yield
-        except Exception as cause:
-            error = _as_api_error(cause, model.own_words)
-            self.monitor.refuse(endpoint, error.status)
-            raise error from None
+
+@contextmanager
+def _as_api_errors(model: type[Body]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # By its cause, the monitor knows a message that repeats another program's words.
+        raise _as_api_error(error, model.own_words) from error.__cause__
 
 
 def _model_name(body: Body) -> str | None:
@@ -193,5 +224,5 @@ def _as_api_error(error: Exception, own_words: Mapping[str, str]) -> ApiError:
         return ApiError(500, str(error), "model", "model_load_failed")
     if isinstance(error, QueueFullError):
         return ApiError(429, "The queue is at its limit, --max-queue. Try again shortly.", code="queue_full")
-    log.error("A request failed before it started", exc_info=error)
+    log.error("A request failed before it started: %s", trace_without_text(error))
     return ApiError(500, f"The request failed with {type(error).__name__}. The server's log has the details.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -43,6 +43,8 @@ class _Message(BaseModel):
 class _Line(BaseModel):
     tools: list[Json] | None = None
     messages: list[_Message]
+    line_id: str | None = None  # Only in a server's request log.
+    continues: str | None = None  # The line whose tools and messages, without its reply, come first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,17 +63,27 @@ class Run:
     name: str
     tools: Sequence[Json]
     messages: Sequence[Json]
+    first_reply: int = 1  # The messages before this position are only history.
+    earlier: Sequence["Run"] = ()  # Of a logged request: those before it in its conversation.
 
     def __len__(self) -> int:
-        return sum(message["role"] == "assistant" for message in self.messages[1:])
+        return sum(
+            message["role"] == "assistant"
+            for run in (*self.earlier, self)
+            for message in run.messages[run.first_reply :]
+        )
 
     def turns(self) -> Iterator[Turn]:
-        messages = [_Message.model_validate(message) for message in self.messages]
+        for run in (*self.earlier, self):
+            yield from run._own_turns()
+
+    def _own_turns(self) -> Iterator[Turn]:
+        messages = [_Message.model_validate(message) for message in self.messages[self.first_reply :]]
         # A run with no reasoning in it was made with thinking off.
         fields: Json = {"reasoning_effort": "medium" if any(m.reasoning for m in messages) else "none"}
         fields |= {"tools": self.tools} if self.tools else {}
-        for at, message in enumerate(messages):
-            if at and message.role == "assistant":
+        for at, message in enumerate(messages, self.first_reply):
+            if message.role == "assistant":
                 functions = [call.function for call in message.tool_calls or ()]
                 yield Turn(
                     f"{self.name}, message {at + 1}",
@@ -83,8 +95,35 @@ class Run:
 
 
 def read_runs(path: Path) -> list[Run]:
-    """A line is one conversation: the `tools` and `messages` of a chat request."""
-    runs = []
+    """A line is one conversation: the `tools` and `messages` of a chat request.
+
+    A line of `--log-requests` is one turn, its last message, and joins the line that it continues.
+    """
+    conversations: list[list[Run]] = []
+    logged: dict[str, tuple[Run, list[Run]]] = {}  # Each line's request, and its conversation.
+    for number, recorded in _lines(path):
+        run = Run(f"line {number}", recorded.get("tools") or (), recorded["messages"])
+        if (continued := recorded.get("continues")) is None:
+            conversation: list[Run] = []
+            conversations.append(conversation)
+        elif continued in logged:
+            before, conversation = logged[continued]
+            run = replace(run, tools=before.tools, messages=[*before.messages[:-1], *run.messages])
+        else:
+            raise UserError(
+                f"{path}, line {number}: it continues {continued!r:.40}, and no line above has that id."
+            )
+        if line_id := recorded.get("line_id"):
+            run = replace(run, first_reply=max(len(run.messages) - 1, 1))
+            logged[line_id] = run, conversation
+        conversation.append(run)
+    runs = [replace(last, earlier=tuple(earlier)) for *earlier, last in conversations]
+    if not any(runs):
+        raise UserError(f"{path} has no assistant's reply to replay.")
+    return runs
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Json]]:
     # Not `splitlines`, which also splits at characters that a JSON string may hold as they are.
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
@@ -93,10 +132,7 @@ def read_runs(path: Path) -> list[Run]:
                 _Line.model_validate(recorded)
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{path}, line {number}: {_explain(error)}") from None
-            runs.append(Run(f"line {number}", recorded.get("tools") or (), recorded["messages"]))
-    if not any(runs):
-        raise UserError(f"{path} has no assistant's reply to replay.")
-    return runs
+            yield number, recorded
 
 
 def _explain(error: Exception) -> str:

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_fill.server.engine.cache.cache import Cache
+from mlx_fill.server.values.outline import Outline
 
 
 @dataclass(eq=False)
@@ -16,6 +17,7 @@ class Entry:
     cache: Cache
     history: int  # The tokens before the last reply. A prompt that has them all supersedes this entry.
     nbytes: int  # Without checkpoints. Measuring walks every layer, so it is done once.
+    outline: Outline = field(default_factory=Outline)
     used: float = field(default_factory=time.monotonic)
 
 

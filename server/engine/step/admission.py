@@ -1,11 +1,13 @@
 """Who runs: starts requests on the longest cached prefix, as memory allows, and keeps what they computed."""
 
+import time
 from bisect import insort
 
 import mlx.core as mx
 
 from mlx_fill.server.engine.cache.cache import Cache
 from mlx_fill.server.engine.cache.disk import DiskCache, Read
+from mlx_fill.server.engine.cache.misses import explain_miss
 from mlx_fill.server.engine.cache.prefixes import Entry, Match, PrefixCache, best_match, shared_length
 from mlx_fill.server.engine.ledger import HEADROOM_TOKENS, Ledger
 from mlx_fill.server.engine.model.model import Model
@@ -39,6 +41,7 @@ class Admission:
         self.waiting: list[Request] = []  # Oldest first.
         self._reading: dict[Request, Read] = {}
         self.running: list[Sequence] = []
+        self._prefilling: list[Sequence] = []  # Those of them whose progress is still to be reported.
         # Each sequence's length and checkpoints when the ledger was last balanced.
         self._audited: dict[Sequence, tuple[int, object]] = {}
 
@@ -78,13 +81,21 @@ class Admission:
             elif self._waits_only_for_younger(request):
                 return  # Or they could keep it waiting for ever.
 
+    def report_progress(self) -> None:
+        """After a step, for the sequences that were still reading their prompts."""
+        for sequence in list(self._prefilling):
+            progress = sequence.request.job.progress
+            progress.read_tokens = min(sequence.cache.length, progress.prompt_tokens)
+            if sequence.cache.length >= len(sequence.request.job.input.ids):
+                progress.stage = "writing"
+                self._prefilling.remove(sequence)
+
     def retire(self) -> list[tuple[Request, Entry]]:
         """Take out the sequences that are over. What they computed stays for the next turn or a retry."""
         over = [sequence for sequence in self.running if sequence.request.over]
         kept = []
         for sequence in over:
-            self.running.remove(sequence)
-            sequence.cache.forget_pass()
+            self._stop(sequence)
             if not sequence.request.failed and sequence.cache.length:
                 self._prefixes.add(entry := _entry(sequence))
                 kept.append((sequence.request, entry))
@@ -116,11 +127,17 @@ class Admission:
         """As a last resort, the youngest sequence goes back to the queue, and later reads its tokens anew."""
         while not self._ledger.balance(self.running, self._reading_bytes()) and len(self.running) > 1:
             youngest = max(self.running, key=lambda sequence: sequence.request.arrival)
-            self.running.remove(youngest)
-            youngest.cache.forget_pass()
+            self._stop(youngest)
+            youngest.request.job.progress.stage = "waiting"
             youngest.request.marks = dict(youngest.request.job.input.marks)
             insort(self.waiting, youngest.request, key=lambda request: request.arrival)
         self._audited = {s: size for s, size in self._audited.items() if s in self.running}
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
+        sequence.cache.forget_pass()
 
     def _try_to_start(self, request: Request) -> None:
         match = self._match(request)
@@ -129,11 +146,13 @@ class Admission:
         self.waiting.remove(request)
         if read := self._disk.read(request.keys(), match.reach) if self._disk else None:
             self._reading[request] = read
+            request.job.progress.stage = "loading"
             self.balance()
         else:
             self._start(request, match)
 
     def _start(self, request: Request, match: Match, restored: Cache | None = None) -> None:
+        entries = self._entries()  # Before one of them is taken.
         if restored and restored.length > match.reach:
             cache, held_bytes = restored, 0
         else:
@@ -144,14 +163,17 @@ class Admission:
         if not request.reply.tally.passes:
             request.reply.tally.cached_tokens = min(cache.length, len(request.job.input.ids))
         with request.contained():
-            self.running.append(Sequence(request, cache, self._model, held_bytes))
+            _note_start(request, cache.length, entries)
+            self.running.append(sequence := Sequence(request, cache, self._model, held_bytes))
+            self._prefilling.append(sequence)
         self.balance()
 
     def _match(self, request: Request) -> Match:
+        return best_match(self._entries(), request.keys())
+
+    def _entries(self) -> list[Entry]:
         being_written = [write.entry for write in self._disk.writes] if self._disk else []
-        return best_match(
-            [*being_written, *map(_entry, self.running), *self._prefixes.entries], request.keys()
-        )
+        return [*being_written, *map(_entry, self.running), *self._prefixes.entries]
 
     def _shares_unread_prefix(self, request: Request, match: Match) -> bool:
         """If so, the running sequence that will read it is told to keep a checkpoint there."""
@@ -180,6 +202,15 @@ class Admission:
         return sum(map(self._ledger.need, self._reading))
 
 
+def _note_start(request: Request, reused: int, entries: list[Entry]) -> None:
+    job, progress = request.job, request.job.progress
+    progress.stage, progress.read_tokens = "reading", min(reused, progress.prompt_tokens)
+    if progress.admitted is None and not request.background:
+        progress.cached_tokens = progress.read_tokens
+        progress.miss = explain_miss(entries, job.input.keys, job.outline, reused)
+        progress.admitted = time.monotonic()
+
+
 def _size_class(sequence: Sequence) -> tuple[int, object]:
     return sequence.cache.length // _AUDIT_TOKENS, [point.position for point in sequence.cache.checkpoints]
 
@@ -187,6 +218,5 @@ def _size_class(sequence: Sequence) -> tuple[int, object]:
 def _entry(sequence: Sequence) -> Entry:
     cache, request = sequence.cache, sequence.request
     history = min(cache.length, max(request.job.input.marks, default=0))
-    return Entry(
-        request.keys(cache.length), cache, history, cache.nbytes if sequence.started else sequence.held_bytes
-    )
+    nbytes = cache.nbytes if sequence.started else sequence.held_bytes
+    return Entry(request.keys(cache.length), cache, history, nbytes, request.job.outline)

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from mlx_fill.fill.vocabulary import Vocabulary
+from mlx_fill.server.reply.constraint import DeadEndError
 from mlx_fill.server.reply.job import Job
 from mlx_fill.server.reply.reply import Reply
+from mlx_fill.server.values.faults import trace_without_text
 from mlx_fill.server.values.generation import Update
 
 logger = logging.getLogger(__name__)
@@ -48,18 +50,20 @@ class Request:
             with self.contained():
                 self.reply.send()
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str, grammar_failed: bool = False) -> None:
         if not self.failed:
             self.failed = True
-            self.job.deliver(Update(self.job.choice, error=message))
+            self.job.deliver(Update(self.job.choice, error=message, grammar_failed=grammar_failed))
 
     @contextmanager
     def contained(self) -> Iterator[None]:
         """A fault in one request's parser, grammar or sampler is that request's alone."""
         try:
             yield
+        except DeadEndError as error:
+            self.fail(str(error), grammar_failed=True)
         except Exception as error:
-            logger.exception("A reply failed.")
+            logger.error("A reply failed: %s", trace_without_text(error))
             self.fail(f"Generation failed: {error}")
 
     def _with_reply(self, prompt: np.ndarray, start: int, end: int) -> np.ndarray:

@@ -75,7 +75,10 @@ def find(offer: Offer, leader: Leader | None, *, is_first: bool, shares_budget: 
     beside = [settings.adapter_path] if settings.adapter_path else []
     if settings.draft_model and settings.draft_model.lower() != "none" and kind is Kind.CHAT:
         beside.append(locate(settings.draft_model, weights=True, code=code))
-    weight_bytes = sum(map(loading.estimate_weight_bytes, [folder, *beside])) if shares_budget else 0
+    sizes = (
+        loading.estimate_weight_bytes(one, is_encoder=kind is not Kind.CHAT) for one in (folder, *beside)
+    )
+    weight_bytes = sum(sizes) if shares_budget else 0
     return Found(offer, kind, folder, card, load_weights, weight_bytes)
 
 

@@ -46,6 +46,10 @@ class Claim(Generic[Resident]):
     _release: Callable[["Claim[Resident]"], None]
     ready: Future[Resident] = field(default_factory=Future)  # It may raise `ModelLoadError`.
 
+    @property
+    def name(self) -> str:
+        return self.slot.name
+
     def release(self) -> None:
         """From any thread, at any time, and any number of times."""
         self._release(self)

@@ -36,7 +36,7 @@ def test_metrics_status_and_log_agree_with_usage_and_hold_no_text(obedient, capl
     assert samples["overruled_tokens_total",] == usage["fill"]["overruled"] == 0
     assert samples["first_token_seconds_count",] == 1
     assert samples["budget_bytes",] > 0
-    (row,) = status.json()["recent"]
+    (row,) = [row for row in status.json()["recent"] if row["outcome"] == "ok"]
     assert row["output_tokens"] == samples["output_tokens_total",] == usage["completion_tokens"]
     (line,) = [message for message in caplog.messages if reply["id"] in message]
     assert all(f" {name}=" in line for name in ("first_token", "speed", "cached", "filled", "overruled"))
