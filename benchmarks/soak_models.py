@@ -46,7 +46,8 @@ def answer(http: httpx.Client, kind: str, path: str, variant: int, number: int) 
         return [token["logprob"] for token in choice["logprobs"]["content"]]
     reply = whole(http, path, request)
     (part,) = (reply["output"][0] if path == RESPONSES else reply)["content"]
-    return [*part["text"].encode(), reply["usage"]["input_tokens"]]
+    usage = reply["usage"]
+    return [*part["text"].encode(), usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)]
 
 
 class Questions:
@@ -68,8 +69,9 @@ class Questions:
         path, variant = rng.choice(DIALECTS), rng.randrange(VARIANTS)
         try:
             if kind == "disconnect":
+                # Few files: the pixels of those that are never read wait in a cache that takes long to fill.
                 path, request = rng.choice(
-                    [(path, showing(path, variant, number)), ("/v1/embeddings", {"input": TEXTS[:6] * 50})]
+                    [(path, showing(path, variant, -2)), ("/v1/embeddings", {"input": TEXTS[:6] * 50})]
                 )
                 with suppress(httpx.ReadTimeout):
                     http.post(path, json=request, timeout=httpx.Timeout(60, read=rng.uniform(0.01, 0.3)))
