@@ -10,7 +10,7 @@ _OF_THE_FIRST = ("chat_template", "format", "draft_model", "adapter_path")
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class ModelOffer:
     """One model that is served."""
 
     name: str
@@ -20,7 +20,7 @@ class Offer:
     settings: Settings
 
 
-def lineup(settings: Settings, fallback: str) -> list[Offer]:
+def lineup(settings: Settings, fallback: str) -> list[ModelOffer]:
     """Those that are named come first, then the other tables. `fallback` is served if there is neither."""
     tables = settings.models
     named = [_table_name(name, tables) for name in (settings.model, *settings.more_models) if name]
@@ -44,10 +44,10 @@ def _table_name(name: str, tables: dict[str, ModelTable]) -> str:
     return name if name in tables else next(matches, name)
 
 
-def _offer(name: str, table: ModelTable, settings: Settings, is_first: bool) -> Offer:
+def _offer(name: str, table: ModelTable, settings: Settings, is_first: bool) -> ModelOffer:
     unshared = {} if is_first else {key: Settings.model_fields[key].default for key in _OF_THE_FIRST}
     own = {key: getattr(table, key) for key in table.model_fields_set & Settings.model_fields.keys()}
     source, aliases = table.model or name, table.aliases
     if source != name and _table_name(source, settings.models) == name:
         aliases = (*aliases, source)
-    return Offer(name, source, aliases, table.pin, settings.model_copy(update=unshared | own))
+    return ModelOffer(name, source, aliases, table.pin, settings.model_copy(update=unshared | own))

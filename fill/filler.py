@@ -6,12 +6,12 @@ from typing import Literal
 
 from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.guess import Appetite, Context, Draft, Ended, Guess
-from mlx_fill.fill.guesser import Guesser
-from mlx_fill.fill.guessers import Guessers
-from mlx_fill.fill.habits import Habits
-from mlx_fill.fill.prober import ProbeError, Prober
-from mlx_fill.fill.rows import Ahead, Rows
-from mlx_fill.fill.skeleton import Skeletons
+from mlx_fill.fill.sources.guesser import Guesser
+from mlx_fill.fill.sources.guessers import Guessers
+from mlx_fill.fill.sources.habits import Habits
+from mlx_fill.fill.sources.skeleton import Skeletons
+from mlx_fill.fill.strict.prober import ProbeError, Prober
+from mlx_fill.fill.strict.rows import Ahead, Rows
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position, Section
 from mlx_fill.parsers.oracle import Oracle

@@ -21,7 +21,7 @@ SLOT = re.compile(r"\{(" + "|".join(_SLOTS) + r")\}")
 _PIECE = re.compile(SLOT.pattern + r"|\s+|.")
 
 
-class Found(NamedTuple):
+class Sighting(NamedTuple):
     kind: str
     text: str
     slots: Mapping[str, str]
@@ -95,10 +95,10 @@ class Markers:
         }
         return self._compile([rf"(?P<open>(?:{'|'.join(starts)})\Z)", *self._whole_branches()])
 
-    def found(self, match: re.Match[str]) -> Found:
+    def found(self, match: re.Match[str]) -> Sighting:
         branch = match.lastgroup or ""
         kind, slots = self._branches[branch]
-        return Found(kind, match[0], {slot: match[slot + branch] for slot in slots})
+        return Sighting(kind, match[0], {slot: match[slot + branch] for slot in slots})
 
     @cached_property
     def _parsed(self) -> list[tuple[str, list[_Atom]]]:

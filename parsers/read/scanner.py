@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from mlx_fill.parsers.read.markers import Found, Markers
+from mlx_fill.parsers.read.markers import Markers, Sighting
 
 T = TypeVar("T")
 # A piece of reading: it yields whenever it needs more text, and returns a T.
@@ -84,7 +84,7 @@ class Scanner:
     def skip_rest(self) -> None:
         self._at = len(self._text)
 
-    def until(self, markers: Markers, sink: Sink) -> Reading[Found | None]:
+    def until(self, markers: Markers, sink: Sink) -> Reading[Sighting | None]:
         """Hand over text up to the next marker, and stop before it. None at the end of the input."""
         while True:
             match = (markers.whole if self.ended else markers.growing).search(self._text, self._at)
@@ -96,7 +96,7 @@ class Scanner:
                 return None
             yield
 
-    def peek(self, markers: Markers) -> Reading[Found | None]:
+    def peek(self, markers: Markers) -> Reading[Sighting | None]:
         """The marker that stands here, if any."""
         while markers:
             match = markers.growing.match(self._text, self._at)
@@ -109,7 +109,7 @@ class Scanner:
             yield
         return None
 
-    def take(self, markers: Markers) -> Reading[Found | None]:
+    def take(self, markers: Markers) -> Reading[Sighting | None]:
         if found := (yield from self.peek(markers)):
             self._at += len(found.text)
         return found

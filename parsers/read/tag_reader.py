@@ -7,7 +7,7 @@ from mlx_fill.configs.format import Calls, Tags
 from mlx_fill.parsers.read.alphabet import has_control
 from mlx_fill.parsers.read.call_writer import JsonWriter, quoted
 from mlx_fill.parsers.read.literal_reader import MAX_DEPTH
-from mlx_fill.parsers.read.markers import Found, Markers, opener, through
+from mlx_fill.parsers.read.markers import Markers, Sighting, opener, through
 from mlx_fill.parsers.read.scanner import Broken, Reading, Scanner, discard
 from mlx_fill.parsers.read.text_value import Hint, TextValue
 from mlx_fill.parsers.schema import NO_SCHEMA, Schema
@@ -88,7 +88,7 @@ class TagReader:
         """Read up to the call's closing marker."""
         scan, out = self._scan, self._out
         out.write("{")
-        tag: Found | None = None  # A key that has no value yet.
+        tag: Sighting | None = None  # A key that has no value yet.
         while (found := (yield from self._next_tag())) and found.kind != "stop":
             scan.skip(found.text)
             if found.kind == "key":
@@ -109,7 +109,7 @@ class TagReader:
         out.key = None
         out.write("}")
 
-    def _next_tag(self) -> Reading[Found | None]:
+    def _next_tag(self) -> Reading[Sighting | None]:
         scan, syntax = self._scan, self._syntax
         if not (yield from self._gap()):
             return None
@@ -131,13 +131,13 @@ class TagReader:
             return (yield from self._scan.run())
         return following
 
-    def _key(self, tag: Found) -> str:
+    def _key(self, tag: Sighting) -> str:
         if tag.kind == "item" and (as_key := self._syntax.key.whole.match(tag.text)):
             tag = self._syntax.key.found(as_key)  # The marker of an item may be that of a key called so.
         key = unescape(tag.slots.get("key", ""), self._syntax.escaped)
         return key if key == key.strip() or self._schema.member(key).node is not None else key.strip()
 
-    def _value(self, tag: Found, schema: Schema, depth: int) -> Reading[None]:
+    def _value(self, tag: Sighting, schema: Schema, depth: int) -> Reading[None]:
         words, word = self._tags.types, tag.slots.get("type")
         hint: Hint = "json" if self._tags.quoted else ""
         if depth > MAX_DEPTH:
@@ -175,7 +175,7 @@ class TagReader:
                 yield from self._value(tag, schema.member(key), depth)
             count += 1
 
-    def _text(self, tag: Found, schema: Schema, hint: Hint, depth: int) -> Reading[None]:
+    def _text(self, tag: Sighting, schema: Schema, hint: Hint, depth: int) -> Reading[None]:
         scan, syntax = self._scan, self._syntax
         markers, frame = syntax.text, self._tags.framing[1]
         framing = yield from scan.take(syntax.framing)
@@ -201,7 +201,7 @@ class TagReader:
             value.write(found.text[0])
         raise Broken
 
-    def _closes(self, tag: Found, close: Found, depth: int) -> Reading[bool]:
+    def _closes(self, tag: Sighting, close: Sighting, depth: int) -> Reading[bool]:
         """A closing tag ends a value only if the structure after it agrees."""
         scan, syntax, start = self._scan, self._syntax, self._scan.tell()
         if "key" in close.slots and self._key(close) != self._key(tag):
@@ -217,7 +217,7 @@ class TagReader:
         scan.seek(start)
         return not following or following.kind == "open"
 
-    def _close_was_forgotten(self, found: Found, value: _Framed) -> Reading[bool]:
+    def _close_was_forgotten(self, found: Sighting, value: _Framed) -> Reading[bool]:
         """True where another declared argument opens, or at closing markup before a call or the end."""
         scan, syntax = self._scan, self._syntax
         if found.kind == "key":

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from mlx_fill.parsers.events import Event, Position, Reasoning, SearchQuery, Section, Text
 from mlx_fill.parsers.read.alphabet import has_control
 from mlx_fill.parsers.read.call_reader import CallReader
-from mlx_fill.parsers.read.markers import Found
+from mlx_fill.parsers.read.markers import Sighting
 from mlx_fill.parsers.read.prose import Channel
 from mlx_fill.parsers.read.scanner import Reading, Scanner
 from mlx_fill.parsers.read.syntax import ProseMode, Syntax
@@ -110,7 +110,7 @@ class TurnReader:
         if not self.content.begun:
             self.content.write("".join(self._fallback))
 
-    def _next_marker(self) -> Reading[Found | None]:
+    def _next_marker(self) -> Reading[Sighting | None]:
         if self._fenced and self._mode in (ProseMode.FRESH, ProseMode.CONTENT) and not self.content.begun:
             yield from self._fenced_call(self._fenced)
         if self._mode is ProseMode.FRESH:
@@ -151,14 +151,14 @@ class TurnReader:
         elif self._mode is not ProseMode.DROPPED:
             self.channel.write(text)
 
-    def _say_marker(self, found: Found) -> None:
+    def _say_marker(self, found: Sighting) -> None:
         """Pass on a marker as ordinary text."""
         start = self.scan.tell()
         self.scan.skip(found.text)
         self._mode = ProseMode.CONTENT if self._mode is ProseMode.FRESH else self._mode
         self._say(self.scan.since(start))
 
-    def _is_only_text(self, found: Found) -> bool:
+    def _is_only_text(self, found: Sighting) -> bool:
         """True for a marker that opens what is already open, or closes a citation that is not."""
         if found.kind in ("cite", "cite_end"):
             return self.channel.citing == (found.kind == "cite")
@@ -166,7 +166,7 @@ class TurnReader:
         repeated = found.kind == "reasoning" and self._mode is ProseMode.REASONING and self.reasoning.begun
         return repeated and bool(thinking.close) and not thinking.anywhere
 
-    def _obey(self, found: Found) -> None:
+    def _obey(self, found: Sighting) -> None:
         if found.kind == "cite":
             self._mode = ProseMode.CONTENT if self._mode is ProseMode.FRESH else self._mode
             self.channel.open_citation()
@@ -187,7 +187,7 @@ class TurnReader:
             self._queries += 1
         self._query.clear()
 
-    def _calls(self, found: Found) -> Reading[None]:
+    def _calls(self, found: Sighting) -> Reading[None]:
         quoting, bare = self.content.quoting, found.kind == "bare"
         if bare and (
             self._mode is not ProseMode.FRESH or quoting.in_code
@@ -215,14 +215,14 @@ class TurnReader:
             self._say("".join(strays))
         return None
 
-    def _tentative_calls(self, found: Found) -> Reading[None]:
+    def _tentative_calls(self, found: Sighting) -> Reading[None]:
         """Calls in reasoning or in code are real only if they end the turn, so their events are held back."""
         section = Section.REASONING if self._mode is ProseMode.REASONING else Section.CONTENT
         scan, calls, start = self.scan, self.calls, self.scan.tell()
         if start < self._mentions_end[section]:
             return self._say_marker(found)
         started, self._completed_before, calls.events = calls.started, calls.completed, []
-        following: Found | None = found
+        following: Sighting | None = found
         real = False
         while following and following.kind == "call":
             completed = calls.completed

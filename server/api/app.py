@@ -26,8 +26,8 @@ from mlx_fill.server.api.responses.exchanges import Responses
 from mlx_fill.server.api.responses.request import CompactRequest, ResponsesRequest
 from mlx_fill.server.api.responses.store import Store
 from mlx_fill.server.api.service.backend import Backend
-from mlx_fill.server.api.service.models import Models
 from mlx_fill.server.api.service.posts import Posts
+from mlx_fill.server.api.service.served_models import Models
 from mlx_fill.server.api.service.service import Service
 from mlx_fill.server.api.shared.dialect import Exchange, RequestContext
 from mlx_fill.server.api.tokens import endpoints as tokens

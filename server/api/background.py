@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.service.backend import Backend
-from mlx_fill.server.api.service.models import Models, OneBackend
+from mlx_fill.server.api.service.served_models import Models, OneBackend
 from mlx_fill.server.api.serving import HttpServer, base_url, bind
 
 

@@ -15,7 +15,7 @@ from mlx_fill.server.api.app import create_app
 from mlx_fill.server.api.http.callers import is_loopback
 from mlx_fill.server.api.http.connection import Connection
 from mlx_fill.server.api.service.delivery import FAREWELL_SECONDS
-from mlx_fill.server.api.service.models import Models
+from mlx_fill.server.api.service.served_models import Models
 from mlx_fill.server.api.service.service import Service
 
 log = logging.getLogger(__name__)

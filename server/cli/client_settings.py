@@ -11,7 +11,7 @@ ASSUMED_CONTEXT_TOKENS = 32_768  # For a client that insists on a number, where 
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class Address:
     root: str  # Without /v1.
     context_tokens: int | None
     keyed: bool
@@ -32,7 +32,7 @@ class Target:
         return f'"${KEY_VARIABLE}"' if self.keyed else "none"
 
 
-def codex(target: Target) -> str:
+def codex(target: Address) -> str:
     lines = [
         "# For ~/.codex/config.toml. The keys before the table go above any table already there.",
         f'model = "{NAME}"',
@@ -49,7 +49,7 @@ def codex(target: Target) -> str:
     return "\n".join(lines)
 
 
-def opencode(target: Target) -> str:
+def opencode(target: Address) -> str:
     options = {"baseURL": f"{target.root}/v1"} | (
         {"apiKey": f"{{env:{KEY_VARIABLE}}}"} if target.keyed else {}
     )
@@ -60,7 +60,7 @@ def opencode(target: Target) -> str:
     return f"// For opencode.json, in a project or in ~/.config/opencode.\n{config}"
 
 
-def claude_code(target: Target) -> str:
+def claude_code(target: Address) -> str:
     return _exports(
         "claude",
         ANTHROPIC_BASE_URL=shlex.quote(target.root),
@@ -71,7 +71,7 @@ def claude_code(target: Target) -> str:
     )
 
 
-def aider(target: Target) -> str:
+def aider(target: Address) -> str:
     model = f"openai/{NAME}"
     exports = _exports(
         "aider",
@@ -87,7 +87,7 @@ def aider(target: Target) -> str:
     return f"{exports}\n{advice}\n# {json.dumps({model: metadata})}"
 
 
-def continue_(target: Target) -> str:
+def continue_(target: Address) -> str:
     key, context = f"${{{{ secrets.{KEY_VARIABLE} }}}}" if target.keyed else "none", target.context_tokens
     limits = f"    defaultCompletionOptions: {{contextLength: {context}, maxTokens: {target.reply_tokens}}}"
     lines = [
@@ -108,7 +108,7 @@ def continue_(target: Target) -> str:
     return "\n".join(lines)
 
 
-def zed(target: Target) -> str:
+def zed(target: Address) -> str:
     model = {
         "name": NAME,
         "max_tokens": target.context_tokens or ASSUMED_CONTEXT_TOKENS,
@@ -134,7 +134,7 @@ def zed(target: Target) -> str:
     return f"{advice}\n{json.dumps(config, indent=2)}"
 
 
-def python(target: Target) -> str:
+def python(target: Address) -> str:
     return _exports(
         "a program on openai, anthropic, LangChain, pydantic-ai or openai-agents",
         OPENAI_BASE_URL=shlex.quote(f"{target.root}/v1"),
@@ -151,20 +151,20 @@ def _exports(program: str, **variables: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Client:
-    settings: Callable[[Target], str]
+class KnownClient:
+    settings: Callable[[Address], str]
     # About what it sends before the user's own words. None for a library, which is not told the context.
     first_prompt_tokens: int | None = None
 
 
 CLIENTS = {
-    "codex": Client(codex, 9_500),
-    "opencode": Client(opencode, 7_500),
-    "claude-code": Client(claude_code, 12_500),
-    "aider": Client(aider, 750),
-    "continue": Client(continue_, 1_900),
-    "zed": Client(zed, 10_000),  # Not measured: it is taken to be like the other agents.
+    "codex": KnownClient(codex, 9_500),
+    "opencode": KnownClient(opencode, 7_500),
+    "claude-code": KnownClient(claude_code, 12_500),
+    "aider": KnownClient(aider, 750),
+    "continue": KnownClient(continue_, 1_900),
+    "zed": KnownClient(zed, 10_000),  # Not measured: it is taken to be like the other agents.
     **dict.fromkeys(
-        ("python", "openai", "anthropic", "langchain", "pydantic-ai", "openai-agents"), Client(python)
+        ("python", "openai", "anthropic", "langchain", "pydantic-ai", "openai-agents"), KnownClient(python)
     ),
 }

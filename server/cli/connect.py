@@ -9,7 +9,7 @@ import httpx
 from pydantic import BaseModel, Field, ValidationError
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.server.cli.client_settings import CLIENTS, KEY_VARIABLE, Target
+from mlx_fill.server.cli.client_settings import CLIENTS, KEY_VARIABLE, Address
 
 WAIT_SECONDS = 2  # A server that is still loading its model accepts the connection and says nothing.
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
                 f"takes about {opening}. Serve a model with a longer context, or raise --memory-gb if the "
                 "memory is what limits it."
             )
-    print(client.settings(Target(root, context, args.with_key or bool(key))))
+    print(client.settings(Address(root, context, args.with_key or bool(key))))
 
 
 class _Model(BaseModel):

@@ -9,7 +9,7 @@ from mlx_fill.configs.format import Format
 from mlx_fill.configs.settings import ModelSettings
 from mlx_fill.configs.sources import add_flags, gather
 from mlx_fill.fill.filler import Plan
-from mlx_fill.fill.rows import Place
+from mlx_fill.fill.strict.rows import Place
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.events import Position, Section

@@ -23,13 +23,13 @@ from mlx_fill.configs.sources import add_flags, gather
 from mlx_fill.server.api.chat.request import ChatRequest
 from mlx_fill.server.cli.timing.runs import Run, Turn, read_runs
 from mlx_fill.server.engine.model.blas import load_openblas
-from mlx_fill.server.engine.training.prompts import BuiltInPrompts
+from mlx_fill.server.engine.training.questions import BuiltInPrompts
 from mlx_fill.server.prompt.builder import PromptBuilder
 from mlx_fill.server.values.conversation import RequestError
 
 if TYPE_CHECKING:
     from mlx_fill.fill.vocabulary import Vocabulary
-    from mlx_fill.server.engine.training.session import Progress, Prompts
+    from mlx_fill.server.engine.training.session import PromptSource, TrainingProgress
 
 _MEMORY_BYTES = 8 * 10**9  # Beside the weights, at most.
 _HELD_OUT_SHARE = 0.1
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         _stop() as stop,
     ):
 
-        def report(progress: "Progress") -> bool:
+        def report(progress: "TrainingProgress") -> bool:
             doing = "learning" if progress.learning else "writing"
             bar.set_postfix_str(f"{doing}; {progress.tokens:,} tokens; {_rates(progress)}", refresh=False)
             bar.update(min(progress.seconds, task.seconds) - bar.n)
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved a head in {out}, from {result.tokens:,} tokens of replies; {_rates(result)}.")
 
 
-def _rates(progress: "Progress") -> str:
+def _rates(progress: "TrainingProgress") -> str:
     rates = ", ".join(f"{share:.0%}" for share in progress.acceptance)
     return f"held-out acceptance by depth: {rates or 'not measured'}"
 
@@ -133,7 +133,7 @@ def _stop() -> Iterator[Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def _built_in(vocabulary: "Vocabulary", builder: PromptBuilder) -> tuple["Prompts", "Prompts"]:
+def _built_in(vocabulary: "Vocabulary", builder: PromptBuilder) -> tuple["PromptSource", "PromptSource"]:
     """For training, and held out. One source serves both, since it asks nothing twice."""
     words = [piece[1:].decode() for piece in vocabulary.pieces if _WORD.fullmatch(piece)]
     source = BuiltInPrompts(words, Random(0))
@@ -144,7 +144,9 @@ def _built_in(vocabulary: "Vocabulary", builder: PromptBuilder) -> tuple["Prompt
     return draw, draw
 
 
-def _recorded(path: Path, runs: Sequence[Run], builder: PromptBuilder) -> tuple["Prompts", "Prompts"]:
+def _recorded(
+    path: Path, runs: Sequence[Run], builder: PromptBuilder
+) -> tuple["PromptSource", "PromptSource"]:
     """For training, and held out: whole conversations if there are several, and else turns."""
     chance = Random(0)
 
@@ -159,7 +161,7 @@ def _recorded(path: Path, runs: Sequence[Run], builder: PromptBuilder) -> tuple[
         except RequestError as error:
             raise UserError(f"{path}, {turn.place}: {error}") from None
 
-    def drawing(groups: Sequence[Sequence[Turn]]) -> "Prompts":
+    def drawing(groups: Sequence[Sequence[Turn]]) -> "PromptSource":
         turns = [turn for group in groups for turn in group]
         return lambda count: [prompt(turn) for turn in chance.sample(turns, min(count, len(turns)))]
 

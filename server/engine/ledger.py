@@ -84,7 +84,7 @@ class Ledger:
     def _sacrifices(self, running: Collection[Sequence]) -> Iterator[tuple[Callable[[], None], int]]:
         """Each thing that can go, and the room for freed buffers that is worth more than it."""
         pool, stale = self._pool_bytes, time.monotonic() - _STALE_SECONDS
-        for entry in [entry for entry in self._prefixes.entries if entry.used < stale]:
+        for entry in [entry for entry in self._prefixes.entries if entry.made < stale]:
             yield partial(self._evict, entry), pool
         entries = self._prefixes.entries
         caches = [*(entry.cache for entry in entries), *(sequence.cache for sequence in running)]

@@ -13,6 +13,7 @@ from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.server.engine.cache.prefixes import Entry, PrefixCache, best_match
 from mlx_fill.server.engine.step.request import Request
 from mlx_fill.server.reply.job import Job
+from mlx_fill.server.values.faults import trace_without_text
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class NextTurns:
         if not (turn.upcoming and turn.entry() in self._prefixes.entries):
             return None
         if error := turn.upcoming.exception():
-            logger.error("A conversation's next turn could not be rendered.", exc_info=error)
+            logger.error("A conversation's next turn could not be rendered: %s", trace_without_text(error))
             return None
         job = turn.upcoming.result()
         unread = len(job.input.keys) - best_match(self._prefixes.entries, job.input.keys).reach if job else 0

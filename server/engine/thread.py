@@ -207,14 +207,15 @@ class Engine:
         for request in parts.admission.requests:
             if request.background:
                 request.cancelled.set()
-        for job in submission.jobs:
-            request = Request(
-                job, submission.vocabulary, submission.cancelled, next(self._arrivals), submission.background
-            )
+        vocabulary, cancelled, background = submission.vocabulary, submission.cancelled, submission.background
+        arrived = [
+            Request(job, vocabulary, cancelled, next(self._arrivals), background) for job in submission.jobs
+        ]
+        parts.admission.waiting += arrived  # First, so that they get an error if the engine stalls below.
+        for request in arrived:
             with request.contained():
                 request.reply.begin()
                 request.reply.send()
-                parts.admission.waiting.append(request)
         with self._lock:
             self._unread -= 0 if submission.background else len(submission.jobs)
             self._load = parts.admission.load()

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
 from mlx_fill.server.engine.draft.making import DraftWeights
-from mlx_fill.server.engine.heads.loading import is_head, load_head
+from mlx_fill.server.engine.heads.finding import is_head, load_head
 from mlx_fill.server.engine.model.loading import Module, load_module
 from mlx_fill.server.models.hub import locate
 

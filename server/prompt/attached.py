@@ -35,17 +35,19 @@ class ImageReader(Protocol):
         """Raises `ImageError`."""
 
 
-Outcome = Image | str  # The string is a note.
+ImageOrNote = Image | str  # The string is a note.
 
 
-def outcomes(messages: Sequence[Message], reader: ImageReader | None, limit: int) -> list[dict[str, Outcome]]:
+def outcomes(
+    messages: Sequence[Message], reader: ImageReader | None, limit: int
+) -> list[dict[str, ImageOrNote]]:
     """For each message, by mark. Raises `RequestError`, or `TooLongError` past `limit` tokens of images.
 
     Only the newest message is ever refused: a client sends its history again with every turn.
     """
     if reader and reader.blind:
         return [{each.mark: each.note(_BLIND) for each in message.attachments} for message in messages]
-    results: list[dict[str, Outcome]] = [{} for _ in messages]
+    results: list[dict[str, ImageOrNote]] = [{} for _ in messages]
     newest, tokens = _newest(messages), 0
     counts = [len(_visible(message)) if reader else 0 for message in messages]
     room, fresh = _most_shown(sum(counts)), sum(counts[newest:])
@@ -72,7 +74,9 @@ def outcomes(messages: Sequence[Message], reader: ImageReader | None, limit: int
     return results
 
 
-def written_out(message: Message, results: Mapping[str, Outcome], label: Callable[[Image], str]) -> Message:
+def written_out(
+    message: Message, results: Mapping[str, ImageOrNote], label: Callable[[Image], str]
+) -> Message:
     """The message with a note, or an image's label, in place of each attachment's mark."""
     if not results:
         return message

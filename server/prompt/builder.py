@@ -9,7 +9,7 @@ from typing import Any
 from mlx_fill.configs.lru import Lru, digest
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.tools import Tool
-from mlx_fill.server.prompt import attached, slots, wording
+from mlx_fill.server.prompt import attached, image_places, wording
 from mlx_fill.server.prompt.encoder import Encoded, Encoder, TooLongError
 from mlx_fill.server.prompt.length import LengthCheck
 from mlx_fill.server.prompt.template.chat_template import ChatTemplate
@@ -87,7 +87,9 @@ class PromptBuilder:
                 tail = self._tails.put((key, messages[-1].role), self._after(text, messages, tools, options))
 
         in_order = self._in_order(images, messages, tools)
-        final = slots.laid_out(text, self._reader.markup, in_order) if self._reader and in_order else text
+        final = (
+            image_places.laid_out(text, self._reader.markup, in_order) if self._reader and in_order else text
+        )
         encoded = self._encode(final)
         ids, tiles = self._with_slots(encoded.ids, in_order)
         # The opening is what conversations share: all that stands before the first user's words.
@@ -132,7 +134,7 @@ class PromptBuilder:
     def _with_slots(self, ids: list[int], images: Sequence[Image]) -> tuple[list[int], list[Tile]]:
         if not (images and self._reader):
             return ids, []
-        ids, tiles = slots.with_slots(ids, self._vocabulary.control[self._reader.slot_token], images)
+        ids, tiles = image_places.with_slots(ids, self._vocabulary.control[self._reader.slot_token], images)
         if len(ids) >= self._context_tokens:
             raise TooLongError(len(ids))
         return ids, tiles

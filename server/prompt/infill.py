@@ -15,7 +15,7 @@ class Code(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Family:
+class InfillStyle:
     layout: tuple[str | Code, ...]  # The prompt: marker tokens, and where the code goes among them.
     ends: tuple[str, ...] = ()  # Tokens that end the middle or begin another file, if the model has them.
 
@@ -26,29 +26,29 @@ class Family:
 
 FAMILIES = (
     # Qwen and CodeGemma
-    Family(
+    InfillStyle(
         ("<|fim_prefix|>", Code.PREFIX, "<|fim_suffix|>", Code.SUFFIX, "<|fim_middle|>"),
         ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>", "<eos>"),
     ),
     # StarCoder
-    Family(
+    InfillStyle(
         ("<fim_prefix>", Code.PREFIX, "<fim_suffix>", Code.SUFFIX, "<fim_middle>"),
         ("<|endoftext|>", "<fim_pad>", "<file_sep>", "<repo_name>", "<filename>", "<reponame>"),
     ),
     # DeepSeek
-    Family(
+    InfillStyle(
         ("<｜fim▁begin｜>", Code.PREFIX, "<｜fim▁hole｜>", Code.SUFFIX, "<｜fim▁end｜>"),
         ("<｜end▁of▁sentence｜>", "<|EOT|>"),
     ),
     # CodeLlama
-    Family(("▁<PRE>", Code.PREFIX, "▁<SUF>", Code.SUFFIX, "▁<MID>"), ("▁<EOT>",)),
+    InfillStyle(("▁<PRE>", Code.PREFIX, "▁<SUF>", Code.SUFFIX, "▁<MID>"), ("▁<EOT>",)),
     # Codestral, whose reply goes straight on from the prefix
-    Family(("[SUFFIX]", Code.SUFFIX, "[PREFIX]", Code.PREFIX), ("[MIDDLE]",)),
+    InfillStyle(("[SUFFIX]", Code.SUFFIX, "[PREFIX]", Code.PREFIX), ("[MIDDLE]",)),
 )
 
 
 class Infill:
-    def __init__(self, family: Family, added: Mapping[str, int], vocabulary: Vocabulary) -> None:
+    def __init__(self, family: InfillStyle, added: Mapping[str, int], vocabulary: Vocabulary) -> None:
         self._layout = family.layout
         self._tokens = {text: added[text] for text in (*family.markers, *family.ends) if text in added}
         self._plain = vocabulary

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Literal
 
 from mlx_fill.fill.guess import Appetite, Draft, Guess
-from mlx_fill.fill.guesser import MAX_WIDTH
+from mlx_fill.fill.sources.guesser import MAX_WIDTH
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import CallEnd, Event, Section
 from mlx_fill.server.reply.constraint import Piece

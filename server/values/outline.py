@@ -8,15 +8,15 @@ from mlx_fill.server.values.conversation import Conversation
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class OutlinePart:
     label: str  # A message's role, or a tool's name.
     digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Outline:
-    tools: tuple[Part, ...] = ()
-    messages: tuple[Part, ...] = ()
+    tools: tuple[OutlinePart, ...] = ()
+    messages: tuple[OutlinePart, ...] = ()
     options: bytes = b""  # Whatever else a template is given.
     digests: frozenset[bytes] = frozenset()  # Of the tools and messages.
     history_tokens: int = 0  # The prompt without the opening of the reply.
@@ -25,9 +25,11 @@ class Outline:
     @classmethod
     def of(cls, conversation: Conversation, history_tokens: int) -> "Outline":
         listed = conversation.tools if conversation.shown_tools else ()
-        tools = tuple(Part(t.name, digest(t.name, t.description, t.parameters)) for t in listed)
+        tools = tuple(OutlinePart(t.name, digest(t.name, t.description, t.parameters)) for t in listed)
         # An attachment's mark in the content stands for all its bytes.
-        messages = tuple(Part(m.role, digest(replace(m, attachments=()))) for m in conversation.messages)
+        messages = tuple(
+            OutlinePart(m.role, digest(replace(m, attachments=()))) for m in conversation.messages
+        )
         options = digest(
             conversation.effort, conversation.template_options, conversation.documents, conversation.answer
         )

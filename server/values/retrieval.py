@@ -28,7 +28,7 @@ class RerankTask:
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class EncoderOutput:
     values: Floats  # A row for each text, in the order given: its vector, or its one logit.
     tokens: int
     truncated: int  # How many texts were cut.

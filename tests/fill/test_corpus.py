@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_fill.fill.corpus import BREAK, LONGEST, ORDERS, Corpus, Ending
+from mlx_fill.fill.sources.corpus import BREAK, LONGEST, ORDERS, Corpus, Ending
 
 TOKENS = st.lists(st.integers(0, 2), max_size=60)
 

@@ -1,5 +1,5 @@
-from mlx_fill.fill.counts import Counts
-from mlx_fill.fill.library import Library
+from mlx_fill.fill.sources.counts import Counts
+from mlx_fill.fill.sources.library import Library
 from mlx_fill.fill.vocabulary import Vocabulary
 
 

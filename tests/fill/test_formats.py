@@ -10,7 +10,7 @@ import pytest
 from mlx_fill.configs.format import known_formats
 from mlx_fill.fill.filler import Fill, Plan
 from mlx_fill.fill.guess import Appetite, Context
-from mlx_fill.fill.prober import Prober
+from mlx_fill.fill.strict.prober import Prober
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.sentinels import (
     KEY,

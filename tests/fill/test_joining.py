@@ -1,9 +1,9 @@
 """A drafter's tokens and copied text make one guess."""
 
 from mlx_fill.fill.guess import Context, Draft, Guess
-from mlx_fill.fill.guessers import Guessers
-from mlx_fill.fill.joining import Joiner
-from mlx_fill.fill.odds import Odds
+from mlx_fill.fill.sources.guessers import Guessers
+from mlx_fill.fill.sources.joining import Joiner
+from mlx_fill.fill.sources.odds import Odds
 from tests.support.tiny import tiny_card
 
 

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 import pytest
 
-from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.counts import Counts
-from mlx_fill.fill.echo import EditedCopy, Rewrite
 from mlx_fill.fill.guess import Appetite, Context
-from mlx_fill.fill.guessers import Guessers
-from mlx_fill.fill.habits import Habits
-from mlx_fill.fill.library import Library
-from mlx_fill.fill.prober import Prober
-from mlx_fill.fill.skeleton import Skeletons
+from mlx_fill.fill.sources.calls import CallSource
+from mlx_fill.fill.sources.counts import Counts
+from mlx_fill.fill.sources.echo import EditedCopy, Rewrite
+from mlx_fill.fill.sources.guessers import Guessers
+from mlx_fill.fill.sources.habits import Habits
+from mlx_fill.fill.sources.library import Library
+from mlx_fill.fill.sources.skeleton import Skeletons
+from mlx_fill.fill.strict.prober import Prober
 from mlx_fill.parsers import Parser
 from mlx_fill.parsers.tools import ToolCall
 from tests.support.cards import TESTS, format_card, make_card

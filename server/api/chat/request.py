@@ -55,9 +55,16 @@ class ChatMessage(Body):
     tool_call_id: str = ""
     function_call: CalledFunction | None = None
     audio: Json | None = None
+    images: Annotated[
+        Many[str | Json], at_most("parts")
+    ] = ()  # Ollama's, in bare base64, or OpenRouter's parts.
 
     def message(self) -> Message:
         parts = [*self.content, Part(text=self.refusal)] if self.refusal else [*self.content]
+        for image in self.images:
+            is_bare = isinstance(image, str) and not image.startswith(("data:", "http"))
+            source = f"data:image/png;base64,{image}" if is_bare else image
+            parts.append(Part.model_validate({"type": "image", "image": source}))
         if self.audio is not None:
             parts.append(Part.model_validate({"type": "audio"}))
         if self.role == "tool" or self.role == "function":

@@ -9,14 +9,14 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from mlx_fill.server.api.http.limits import at_most
 from mlx_fill.server.api.http.wire import Json
 from mlx_fill.server.api.shared.fields import Body, Many, listed
-from mlx_fill.server.values.retrieval import EmbeddingTask, Encoded, Floats
+from mlx_fill.server.values.retrieval import EmbeddingTask, EncoderOutput, Floats
 
 
 class Embedder(Protocol):
     @property
     def name(self) -> str: ...
 
-    def embed(self, task: EmbeddingTask, cancelled: threading.Event) -> Encoded: ...
+    def embed(self, task: EmbeddingTask, cancelled: threading.Event) -> EncoderOutput: ...
 
 
 def _texts(value: Any) -> Any:

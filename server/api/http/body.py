@@ -17,7 +17,7 @@ from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.complaints import complaint
 from mlx_fill.server.api.http.limits import LIMITS, enforce
 
-AnyModel = TypeVar("AnyModel", bound=BaseModel)
+AnyShape = TypeVar("AnyShape", bound=BaseModel)
 
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -112,7 +112,7 @@ class DiscardUnreadBody:
         await self._app(scope, read, write)
 
 
-def validate(model: type[AnyModel], data: bytes) -> AnyModel:
+def validate(model: type[AnyShape], data: bytes) -> AnyShape:
     _enforce_text_size(data)
     try:
         enforce("commas_and_brackets", sum(map(data.count, (b",", b"[", b"{"))))

@@ -12,10 +12,10 @@ from starlette.types import Scope
 
 from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json
+from mlx_fill.server.api.monitor.phrases import log_line
 from mlx_fill.server.api.monitor.record import Record
 from mlx_fill.server.api.monitor.speedometer import Speedometer
-from mlx_fill.server.api.monitor.wording import log_line
-from mlx_fill.server.api.service.models import Models
+from mlx_fill.server.api.service.served_models import Models
 from mlx_fill.server.values.generation import Load
 
 log = logging.getLogger("mlx_fill.requests")

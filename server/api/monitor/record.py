@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.http.wire import Json
-from mlx_fill.server.api.monitor.wording import cause_of, describe_miss
+from mlx_fill.server.api.monitor.phrases import cause_of, describe_miss
 from mlx_fill.server.api.shared.usage import total
 from mlx_fill.server.values.generation import Progress, Stage, Tally, Update
 

@@ -11,14 +11,14 @@ from mlx_fill.server.api.http.limits import at_most, enforce
 from mlx_fill.server.api.http.wire import Json, new_id
 from mlx_fill.server.api.shared.fields import Body, Many
 from mlx_fill.server.values.conversation import RequestError
-from mlx_fill.server.values.retrieval import Encoded, RerankTask
+from mlx_fill.server.values.retrieval import EncoderOutput, RerankTask
 
 
 class Reranker(Protocol):
     @property
     def name(self) -> str: ...
 
-    def rerank(self, task: RerankTask, cancelled: threading.Event) -> Encoded: ...
+    def rerank(self, task: RerankTask, cancelled: threading.Event) -> EncoderOutput: ...
 
 
 def _as_object(document: Any) -> Any:
@@ -27,13 +27,13 @@ def _as_object(document: Any) -> Any:
     return {"text": document} if isinstance(document, str) else document
 
 
-Document = Annotated[Json, BeforeValidator(_as_object, json_schema_input_type=str | Json)]
+Candidate = Annotated[Json, BeforeValidator(_as_object, json_schema_input_type=str | Json)]
 
 
 class RerankRequest(Body):
     model: str | None = None
     query: Annotated[str, Field(min_length=1), at_most("tokenize_characters")]
-    documents: Annotated[Many[Document], at_most("texts")]
+    documents: Annotated[Many[Candidate], at_most("texts")]
     top_n: int | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
     rank_fields: Annotated[Many[str], at_most("parts")] = ("text",)
     return_documents: bool = True

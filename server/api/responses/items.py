@@ -132,7 +132,7 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-Input = Annotated[
+InputItems = Annotated[
     Many[InputItem],
     at_most("messages"),
     BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem]),

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlx_fill.server.api.responses.catalogue import Catalogue, DeclaredTools, ResponsesToolChoice
-from mlx_fill.server.api.responses.items import Input, InputItem, TextOptions
+from mlx_fill.server.api.responses.items import InputItem, InputItems, TextOptions
 from mlx_fill.server.api.shared.answers import Constrained
 from mlx_fill.server.api.shared.content import whole_turns
 from mlx_fill.server.api.shared.fields import (
@@ -38,7 +38,7 @@ class ResponsesRequest(Templated, Constrained):
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: Input = ()
+    input: InputItems = ()
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True

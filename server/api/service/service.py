@@ -23,7 +23,7 @@ from mlx_fill.server.api.monitor.record import Record
 from mlx_fill.server.api.monitor.request_log import RequestLog
 from mlx_fill.server.api.service.backend import Backend
 from mlx_fill.server.api.service.delivery import Delivery
-from mlx_fill.server.api.service.models import Models
+from mlx_fill.server.api.service.served_models import Models
 from mlx_fill.server.api.service.update_queue import UpdateQueue
 from mlx_fill.server.api.shared.dialect import Exchange
 from mlx_fill.server.api.shared.fields import Body

@@ -15,7 +15,7 @@ from mlx_fill.server.cli.timing.client import Answer, Client, Json
 from mlx_fill.server.cli.timing.prompts import Deck
 from mlx_fill.server.cli.timing.runs import Run
 
-Draw = Callable[[Deck], Json]
+MakeRequest = Callable[[Deck], Json]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +28,16 @@ class Round:
 class Workload:
     summary: str
     play: Callable[[Client, Deck], Round]
-    warm_up: Draw | None  # Sent once, untimed, so that every server has the system prompt and tools cached.
+    warm_up: (
+        MakeRequest | None
+    )  # Sent once, untimed, so that every server has the system prompt and tools cached.
 
 
-def _in_turn(draw: Draw, count: int, client: Client, deck: Deck) -> Round:
+def _in_turn(draw: MakeRequest, count: int, client: Client, deck: Deck) -> Round:
     return _summed([client.ask(draw(deck)) for _ in range(count)])
 
 
-def _at_once(draw: Draw, count: int, client: Client, deck: Deck) -> Round:
+def _at_once(draw: MakeRequest, count: int, client: Client, deck: Deck) -> Round:
     bodies, started = [draw(deck) for _ in range(count)], time.perf_counter()
     with ThreadPoolExecutor(count) as pool:
         answers = list(pool.map(client.ask, bodies))

@@ -18,7 +18,7 @@ class Entry:
     history: int  # The tokens before the last reply. A prompt that has them all supersedes this entry.
     nbytes: int  # Without checkpoints. Measuring walks every layer, so it is done once.
     outline: Outline = field(default_factory=Outline)
-    used: float = field(default_factory=time.monotonic)
+    made: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from mlx_fill.configs.settings import EngineSettings
 from mlx_fill.server.engine.cache.folder import Fingerprint
 from mlx_fill.server.engine.model.model import Model, Segment
 from mlx_fill.server.engine.stock.adapters import apply_adapter
-from mlx_fill.server.engine.stock.library import load_config, load_model, sharded_load
+from mlx_fill.server.engine.stock.reused import load_config, load_model, sharded_load
 from mlx_fill.server.engine.stock.states import Footprint
 
 Module = nn.Module  # For callers that only pass one on.

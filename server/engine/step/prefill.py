@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from mlx_fill.fill.guesser import MAX_WIDTH
+from mlx_fill.fill.sources.guesser import MAX_WIDTH
 from mlx_fill.server.engine.model.model import UNDO_TOKENS
 from mlx_fill.server.engine.step.sequence import Sequence
 

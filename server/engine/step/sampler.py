@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_fill.server.engine.stock.library import apply_min_p, apply_top_p
+from mlx_fill.server.engine.stock.reused import apply_min_p, apply_top_p
 from mlx_fill.server.values.generation import Sampling
 
 _TINY = 1e-30  # Noise of exactly 0 could leave no token with a finite score.

@@ -8,7 +8,7 @@ from operator import attrgetter
 import mlx.core as mx
 
 from mlx_fill.fill.guess import Guess
-from mlx_fill.fill.guesser import MAX_WIDTH
+from mlx_fill.fill.sources.guesser import MAX_WIDTH
 from mlx_fill.parsers.events import Section
 from mlx_fill.server.engine.model.model import Model, Output, Segment
 from mlx_fill.server.engine.step.admission import Admission
@@ -19,7 +19,7 @@ from mlx_fill.server.engine.step.sequence import Draw, Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Contribution:
     """What one sequence brings to a pass."""
 
     start: int  # The position of its first token.
@@ -31,7 +31,7 @@ class Part:
 class Pass:
     """A pass that has been started, and is not yet committed."""
 
-    parts: Mapping[Sequence, Part] = field(default_factory=dict)
+    parts: Mapping[Sequence, Contribution] = field(default_factory=dict)
     outputs: Mapping[Sequence, Output] = field(default_factory=dict)
     draws: Mapping[Sequence, Draw] = field(default_factory=dict)
 
@@ -76,7 +76,7 @@ class Scheduler:
         self._commit(current)
         return Pass()
 
-    def _plan(self) -> dict[Sequence, Part]:
+    def _plan(self) -> dict[Sequence, Contribution]:
         chunking, guessing = self._chunking, self._guessing
         short_width = guessing.known_width if guessing else attrgetter("backlog")
         widths = chunking.share_out(self._admission.runnable(), short_width)
@@ -87,17 +87,17 @@ class Scheduler:
         if guessing:
             guessing.collect(widths)
             guesses |= guessing.draft(guessing.choose(widths, carriers))
-        return {s: Part(s.cache.length, s.segment(widths[s], guesses[s]), guesses[s]) for s in widths}
+        return {s: Contribution(s.cache.length, s.segment(widths[s], guesses[s]), guesses[s]) for s in widths}
 
-    def _plan_ahead(self, in_flight: Pass) -> dict[Sequence, Part]:
+    def _plan_ahead(self, in_flight: Pass) -> dict[Sequence, Contribution]:
         """Each sequence brings its unread token. One that has just joined waits for the next step."""
         return {
-            sequence: Part(sequence.cache.length, sequence.segment_after(draw), Guess())
+            sequence: Contribution(sequence.cache.length, sequence.segment_after(draw), Guess())
             for sequence, draw in in_flight.draws.items()
             if sequence in self._admission.running
         }
 
-    def _run(self, parts: Mapping[Sequence, Part], at_once: bool) -> dict[Sequence, Output]:
+    def _run(self, parts: Mapping[Sequence, Contribution], at_once: bool) -> dict[Sequence, Output]:
         if not parts:
             return {}
         self._announce(sum(part.segment.tokens.size for part in parts.values()))
@@ -113,7 +113,9 @@ class Scheduler:
                 sequence.passes_missed += 1
         return outputs
 
-    def _draw(self, parts: Mapping[Sequence, Part], outputs: Mapping[Sequence, Output], last: Pass) -> Pass:
+    def _draw(
+        self, parts: Mapping[Sequence, Contribution], outputs: Mapping[Sequence, Output], last: Pass
+    ) -> Pass:
         """Sample wherever the pass has reached a sequence's end, and start all of it on the device."""
         draws, prefilled = {}, []
         for sequence, part in parts.items():
@@ -149,7 +151,7 @@ class Scheduler:
         ]
         mx.eval(unsampled, [draw.arrays() for draw in current.draws.values()])
 
-    def _observe_time(self, parts: Mapping[Sequence, Part], started: float) -> None:
+    def _observe_time(self, parts: Mapping[Sequence, Contribution], started: float) -> None:
         if self._guessing and parts:
             seconds = time.perf_counter() - started
             self._guessing.observe_pass({s: part.segment.tokens.size for s, part in parts.items()}, seconds)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_fill.server.engine.heads.distilled import DistilledHead
-from mlx_fill.server.engine.training.replies import Reply
+from mlx_fill.server.engine.training.replies import Example
 
 MEASURED_DEPTHS = 3
 _BATCH_REPLIES = 8
@@ -36,7 +36,7 @@ class _Batch:
     own: NDArray[np.bool_]  # Where the following token is the model's own.
 
     @classmethod
-    def of(cls, replies: Sequence[Reply]) -> "_Batch":
+    def of(cls, replies: Sequence[Example]) -> "_Batch":
         length = max(map(len, replies)) + MEASURED_DEPTHS
 
         def padded(name: str) -> mx.array:
@@ -90,7 +90,7 @@ def _drafts(
         yield depth + 1, hidden
 
 
-def acceptance(head: DistilledHead, replies: Sequence[Reply]) -> list[float]:
+def acceptance(head: DistilledHead, replies: Sequence[Example]) -> list[float]:
     """For each depth, the share of drafts that are right that far."""
     right, tried = np.zeros(MEASURED_DEPTHS), np.zeros(MEASURED_DEPTHS)
     for first in range(0, len(replies), _BATCH_REPLIES):
@@ -115,8 +115,8 @@ class Learner:
             [self._matrices, self._vectors], [lambda _, w: w.ndim == 2]
         )
         self._counts = np.zeros(head.target.vocabulary_size)
-        self._replies: list[Reply] = []
-        self._batches: list[list[Reply]] = []
+        self._replies: list[Example] = []
+        self._batches: list[list[Example]] = []
         self.steps = self.tokens_seen = 0
         self.tokens = 0  # That the model wrote, in the replies that are kept.
 
@@ -125,7 +125,7 @@ class Learner:
         """False between two rounds through the replies. The first round after `add` takes only the new."""
         return bool(self._batches)
 
-    def add(self, replies: Sequence[Reply]) -> None:
+    def add(self, replies: Sequence[Example]) -> None:
         """The oldest replies make room. The head goes on to guess among the tokens likeliest so far."""
         head = self._head
         if not self._replies:
@@ -194,14 +194,14 @@ class Learner:
         error = odds.at[mx.arange(len(places))[:, None], mx.maximum(places, 0)].subtract(wanted)
         return error @ self._output.T
 
-    def _batched(self, replies: Sequence[Reply]) -> list[list[Reply]]:
+    def _batched(self, replies: Sequence[Example]) -> list[list[Example]]:
         """In random order. A batch's replies are of similar lengths, so that little is padding."""
         ordered = sorted(replies, key=lambda reply: len(reply) + 24 * self._chance.random())
         batches = [ordered[at : at + _BATCH_REPLIES] for at in range(0, len(ordered), _BATCH_REPLIES)]
         self._chance.shuffle(batches)
         return batches
 
-    def _standardise(self, replies: Sequence[Reply]) -> None:
+    def _standardise(self, replies: Sequence[Example]) -> None:
         head, sample = self._head, replies[:32]
         hidden = mx.array(np.concatenate([reply.hidden[reply.start :] for reply in sample]))
         embedded = head.target.embedding(mx.array(np.concatenate([reply.following for reply in sample])))

@@ -31,7 +31,7 @@ _CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Reply:
+class Example:
     """The end of a prompt and its reply. Each array has an entry for each token that the model read."""
 
     following: NDArray[np.int32]  # The token that came next.
@@ -77,7 +77,7 @@ class Writer:
 
     def write(
         self, prompts: Sequence[Sequence[int]], temperatures: Sequence[float], goes_on: Callable[[int], bool]
-    ) -> list[Reply]:
+    ) -> list[Example]:
         """`goes_on` is told how many tokens each pass wrote, and may cut the replies short."""
         everyone = [_Unfinished(prompt, heat) for prompt, heat in zip(prompts, temperatures, strict=True)]
         # On a CPU, MLX runs all but a thread's matrix products on one core.
@@ -170,11 +170,11 @@ class _Unfinished:
         self.ended = self.tokens[-1] in eos or self.written == REPLY_TOKENS
         return True
 
-    def reply(self) -> Reply:
+    def reply(self) -> Example:
         start = min(self.prompt_tokens - 1, KEPT_PROMPT_TOKENS)
         length = start + self.written
         hidden, choices, logits = (
             np.concatenate(parts)[-length:] for parts in zip(*self._passes, strict=True)
         )
         following = np.array(self.tokens[: self.prompt_tokens + self.written][-length:], np.int32)
-        return Reply(following, hidden, choices, logits, start)
+        return Example(following, hidden, choices, logits, start)

@@ -13,9 +13,9 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.heads.distilled import DistilledConfig, DistilledHead
 from mlx_fill.server.engine.heads.target import Target
 from mlx_fill.server.engine.training.learner import Learner, acceptance
-from mlx_fill.server.engine.training.replies import KEPT_PROMPT_TOKENS, REPLY_TOKENS, Reply, Writer
+from mlx_fill.server.engine.training.replies import KEPT_PROMPT_TOKENS, REPLY_TOKENS, Example, Writer
 
-Prompts = Callable[[int], Sequence[Sequence[int]]]  # Gives at most so many, and at least one.
+PromptSource = Callable[[int], Sequence[Sequence[int]]]  # Gives at most so many, and at least one.
 
 _MAX_WIDTH = 1024  # Minutes of replies cannot fill a wider layer, and it would slow every draft.
 _HEAD_SIZE = 64
@@ -31,7 +31,7 @@ _FINISH_SHARE = 0.02  # Of the time, for the last measurement.
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class TrainingProgress:
     seconds: float
     tokens: int  # That the model has written.
     learning: bool  # Or else writing.
@@ -42,8 +42,8 @@ class Progress:
 class Task:
     name: str
     eos: Collection[int]
-    prompts: Prompts
-    held_out: Prompts
+    prompts: PromptSource
+    held_out: PromptSource
     folder: Path
     seconds: float
     memory_bytes: int  # For the batch's caches and the kept replies, half each.
@@ -56,7 +56,7 @@ class Session:
         self,
         module: nn.Module,
         task: Task,
-        report: Callable[[Progress], bool],
+        report: Callable[[TrainingProgress], bool],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`report` is called after every pass, and stops the run by returning False."""
@@ -66,12 +66,12 @@ class Session:
         self._writer = Writer(target, task.eos)
         self._head = DistilledHead(target, _shape(task.name, target, self._writer.logit_scale))
         self._learner = Learner(self._head, Random(0), task.memory_bytes // 2)
-        self._held_out: list[Reply] = []
+        self._held_out: list[Example] = []
         self._written = 0
         self._learning_seconds = 0.0
         self._stopped = False
 
-    def run(self) -> Progress:
+    def run(self) -> TrainingProgress:
         """Raises `UserError` if it ends before there is a head."""
         seconds = self._task.seconds
         self._held_out = self._write(self._task.held_out(_HELD_OUT_REPLIES), (0.0,), until=0.15 * seconds)
@@ -92,7 +92,7 @@ class Session:
 
     def _write(
         self, prompts: Sequence[Sequence[int]], temperatures: Sequence[float], until: float
-    ) -> list[Reply]:
+    ) -> list[Example]:
         def goes_on(written: int) -> bool:
             self._written += written
             return self._goes_on(learning=False) and self._elapsed() < until
@@ -102,7 +102,7 @@ class Session:
         heats = [temperatures[number % len(temperatures)] for number in range(len(prompts))]
         return self._writer.write(prompts, heats, goes_on)
 
-    def _learn_once(self, replies: Sequence[Reply]) -> None:
+    def _learn_once(self, replies: Sequence[Example]) -> None:
         self._learner.add(replies)
         while True:
             self._step(min(1.0, (self._learner.steps + 1) / _WARM_UP_STEPS))
@@ -145,8 +145,8 @@ class Session:
         self._stopped = self._stopped or not self._report(self._progress(learning))
         return not self._stopped
 
-    def _progress(self, learning: bool) -> Progress:
-        return Progress(self._elapsed(), self._written, learning, self._head.config.acceptance)
+    def _progress(self, learning: bool) -> TrainingProgress:
+        return TrainingProgress(self._elapsed(), self._written, learning, self._head.config.acceptance)
 
     def _elapsed(self) -> float:
         return self._clock() - self._began

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlx_fill.configs.errors import UserError
-from mlx_fill.configs.lineup import Offer
+from mlx_fill.configs.lineup import ModelOffer
 from mlx_fill.server.engine.assembly import Weights
 from mlx_fill.server.engine.cluster.ranks import Leader
 from mlx_fill.server.engine.model import loading
@@ -27,7 +27,7 @@ _MOST_ENCODER_ROOM = 2 * loading.GB  # For its activations, and for widening a s
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    offer: Offer
+    offer: ModelOffer
     kind: Kind
     folder: Path
     card: ModelCard | None = None  # If it has been read already.
@@ -54,7 +54,7 @@ class Found:
         return Listing(offer.name, self.kind.value, state, context_tokens, offer.aliases, offer.pinned)
 
 
-def find(offer: Offer, leader: Leader | None, *, is_first: bool, shares_budget: bool) -> Found:
+def find(offer: ModelOffer, leader: Leader | None, *, is_first: bool, shares_budget: bool) -> Found:
     settings, code = offer.settings, offer.settings.trust_remote_code
     folder = locate(offer.source, weights=False, code=code)
     kind, card, load_weights = kind_of(folder), None, None
@@ -82,7 +82,7 @@ def find(offer: Offer, leader: Leader | None, *, is_first: bool, shares_budget: 
     return Found(offer, kind, folder, card, load_weights, weight_bytes)
 
 
-def read_card(offer: Offer, folder: Path) -> ModelCard:
+def read_card(offer: ModelOffer, folder: Path) -> ModelCard:
     """Also logs whatever the model will be unable to do."""
     card = ModelCard.read(offer.name, folder, offer.settings, needs_template=False)
     if not card.chats:

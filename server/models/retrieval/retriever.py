@@ -17,7 +17,7 @@ from mlx_fill.server.models.kinds import Kind, is_classifier, kind_of, label_cou
 from mlx_fill.server.models.retrieval import framing
 from mlx_fill.server.models.retrieval.recipe import Recipe, read_max_tokens, read_recipe
 from mlx_fill.server.values.conversation import RequestError
-from mlx_fill.server.values.retrieval import EmbeddingTask, Encoded, RerankTask
+from mlx_fill.server.values.retrieval import EmbeddingTask, EncoderOutput, RerankTask
 
 _CAUSE_CHARACTERS = 200  # A list of missing weights can run to pages.
 
@@ -68,7 +68,7 @@ class Retriever:
         self._runner = EncoderRunner(folder, readout)
         self.weight_bytes = self._runner.weight_bytes
 
-    def embed(self, task: EmbeddingTask, cancelled: threading.Event) -> Encoded:
+    def embed(self, task: EmbeddingTask, cancelled: threading.Event) -> EncoderOutput:
         """Raises `RequestError`, or `CancelledError` once cancelled or closed."""
         if (recipe := self._recipe) is None:
             raise RequestError(f"{self.name} is a rerank model, and gives no vectors.", "model")
@@ -89,9 +89,9 @@ class Retriever:
         vectors = self._runner.run(framed, cancelled)[:, : task.dimensions]
         if recipe.normalises:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return Encoded(vectors, sum(len(text.ids) for text in framed), truncated)
+        return EncoderOutput(vectors, sum(len(text.ids) for text in framed), truncated)
 
-    def rerank(self, task: RerankTask, cancelled: threading.Event) -> Encoded:
+    def rerank(self, task: RerankTask, cancelled: threading.Event) -> EncoderOutput:
         """Raises `RequestError`, or `CancelledError` once cancelled or closed."""
         if self._recipe is not None:
             raise RequestError(f"{self.name} is an embedding model, and cannot rerank.", "model")
@@ -109,7 +109,9 @@ class Retriever:
             truncated += length > room
             of_query, of_document = framing.share_room(len(query), len(document), room)
             framed.append(self._frame.around(query[:of_query], document[:of_document]))
-        return Encoded(self._runner.run(framed, cancelled), sum(len(pair.ids) for pair in framed), truncated)
+        return EncoderOutput(
+            self._runner.run(framed, cancelled), sum(len(pair.ids) for pair in framed), truncated
+        )
 
     def close(self) -> None:
         """Returns once the model's memory is given back."""

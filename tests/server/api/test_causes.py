@@ -9,8 +9,8 @@ import pytest
 
 from mlx_fill.parsers import Parser
 from mlx_fill.server.api.http.api_error import ApiError
+from mlx_fill.server.api.monitor.phrases import cause_of
 from mlx_fill.server.api.monitor.speedometer import Speedometer
-from mlx_fill.server.api.monitor.wording import cause_of
 from mlx_fill.server.engine.model.model import Model
 from mlx_fill.server.models.registry import chat_model
 from tests.server.api.support import CHAT, asking, client_for, eventually, refusal, streamed, whole

@@ -11,7 +11,7 @@ from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.http import HttpSettings
 from mlx_fill.server.api.app import create_app
 from mlx_fill.server.api.http.limits import LIMITS
-from mlx_fill.server.api.service.models import OneBackend
+from mlx_fill.server.api.service.served_models import OneBackend
 from mlx_fill.server.api.serving import bind
 from tests.server.api.support import CHAT, MESSAGES, asking, client_for
 from tests.support.serving import http_server

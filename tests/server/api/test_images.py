@@ -170,3 +170,11 @@ def test_manual_states_the_limits():
     page = (Path(__file__).parents[3] / "docs/vision.md").read_text()
     stated = {name: int(n.replace(",", "")) for name, n in re.findall(r"\| `(image\w+)` \| ([\d,]+)", page)}
     assert stated == asdict(IMAGE_LIMITS)
+
+
+@pytest.mark.parametrize("given", [PNG, PNG.partition(",")[2], image(CHAT)], ids=["url", "bare", "part"])
+def test_a_messages_own_list_of_images_is_shown(http, given):
+    reply = http.post(
+        CHAT + "/render", json=body(CHAT, {"role": "user", "content": "Hi.", "images": [given]})
+    )
+    assert "<|image_pad|>" in reply.text

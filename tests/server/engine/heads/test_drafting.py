@@ -6,8 +6,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
-from mlx_fill.fill.joining import Joiner
-from mlx_fill.fill.joining import _Pick as Pick
+from mlx_fill.fill.sources.joining import Joiner
+from mlx_fill.fill.sources.joining import _Pick as Pick
 from mlx_fill.server.engine.draft.head_drafter import HeadDrafter
 from mlx_fill.server.engine.draft.making import DraftWeights
 from mlx_fill.server.engine.heads.distilled import DistilledConfig, DistilledHead

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.heads import mtp
-from mlx_fill.server.engine.heads.loading import is_head, load_head
+from mlx_fill.server.engine.heads.finding import is_head, load_head
 from mlx_fill.server.engine.heads.target import Target
 from mlx_fill.server.engine.stock.each import groups_of
 from mlx_fill.server.engine.stock.packing import Packer, Shortcuts

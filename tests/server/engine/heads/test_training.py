@@ -14,11 +14,11 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.cli import main
-from mlx_fill.server.engine.heads.loading import is_head, load_head
+from mlx_fill.server.engine.heads.finding import is_head, load_head
 from mlx_fill.server.engine.heads.target import Target
 from mlx_fill.server.engine.training import replies as replies_module
 from mlx_fill.server.engine.training.learner import Learner, acceptance
-from mlx_fill.server.engine.training.prompts import BuiltInPrompts
+from mlx_fill.server.engine.training.questions import BuiltInPrompts
 from mlx_fill.server.engine.training.replies import Writer
 from mlx_fill.server.engine.training.session import Session, Task
 from tests.support.tiny import ARCHITECTURES, save_tiny, tiny

@@ -12,7 +12,7 @@ from mlx_lm import utils
 from mlx_lm.models import base, cache
 
 from mlx_fill.server.engine.model.model import Model, Segment
-from mlx_fill.server.engine.stock import library
+from mlx_fill.server.engine.stock import reused
 from mlx_fill.server.engine.stock.packing import Shortcuts
 from mlx_fill.server.engine.stock.recurrent import RecurrentCache
 from mlx_fill.server.engine.stock.window import WindowCache
@@ -64,9 +64,9 @@ def test_the_number_of_heads_is_found(architecture):
         (cache.RotatingKVCache.make_mask, "self N window_size return_array", ""),
         (cache.ArraysCache.prepare, "self", "lengths"),
         (utils.load_model, "model_path", "lazy trust_remote_code get_model_classes"),
-        (library.sharded_load, "repo pipeline_group", "return_config tokenizer_config trust_remote_code"),
-        (library.apply_top_p, "logprobs top_p", ""),
-        (library.apply_min_p, "logprobs min_p", ""),
+        (reused.sharded_load, "repo pipeline_group", "return_config tokenizer_config trust_remote_code"),
+        (reused.apply_top_p, "logprobs top_p", ""),
+        (reused.apply_min_p, "logprobs min_p", ""),
     ],
 )
 def test_functions_take_the_arguments_that_we_give(function, leading, named):

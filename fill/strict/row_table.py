@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mlx_fill.fill.prober import ProbeError
+from mlx_fill.fill.strict.prober import ProbeError
 from mlx_fill.fill.vocabulary import Vocabulary
 
 TokenTuple = tuple[int, ...]

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from mlx_fill.fill.counts import Counts, Match
 from mlx_fill.fill.guess import Span, until_fence
+from mlx_fill.fill.sources.counts import Counts, Vote
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position
 
@@ -141,7 +141,7 @@ class EditedCopy(Echo):
             return self._offer(place, how, written, position)
         return []
 
-    def _take_up(self, match: Match, written: int) -> None:
+    def _take_up(self, match: Vote, written: int) -> None:
         back = min(match.length, 2 * _SURE_TOKENS)
         before = match.corpus.tokens[match.place - back : match.place]
         self._text = bytearray(self._vocabulary.spell(token for token in before if token >= 0))
@@ -150,7 +150,7 @@ class EditedCopy(Echo):
         self._source, self._more, self._edited = match.corpus.source(match.place), self._read(match), False
         self._text += next(self._more)
 
-    def _read(self, match: Match) -> Iterator[bytes]:
+    def _read(self, match: Vote) -> Iterator[bytes]:
         for start in range(match.place, len(match.corpus.tokens), _CHUNK_TOKENS):
             tokens = match.corpus.passage(start, _CHUNK_TOKENS)
             yield self._vocabulary.spell(tokens)

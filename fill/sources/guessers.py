@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.counts import Counts
-from mlx_fill.fill.echo import EditedCopy, Rewrite
 from mlx_fill.fill.guess import Context, Source
-from mlx_fill.fill.guesser import DROPPED, Guesser
-from mlx_fill.fill.habits import Habits
-from mlx_fill.fill.library import Library
-from mlx_fill.fill.odds import Odds
-from mlx_fill.fill.skeleton import Skeletons
+from mlx_fill.fill.sources.calls import CallSource
+from mlx_fill.fill.sources.counts import Counts
+from mlx_fill.fill.sources.echo import EditedCopy, Rewrite
+from mlx_fill.fill.sources.guesser import DROPPED, Guesser
+from mlx_fill.fill.sources.habits import Habits
+from mlx_fill.fill.sources.library import Library
+from mlx_fill.fill.sources.odds import Odds
+from mlx_fill.fill.sources.skeleton import Skeletons
 from mlx_fill.fill.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)

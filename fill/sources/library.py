@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from mlx_fill.fill.corpus import BREAK, Corpus
+from mlx_fill.fill.sources.corpus import BREAK, Corpus
 from mlx_fill.fill.vocabulary import Vocabulary
 
 _CAPACITY_TOKENS = 1 << 20

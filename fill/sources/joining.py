@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from mlx_fill.fill.counts import Counts
 from mlx_fill.fill.guess import Draft, Guess
-from mlx_fill.fill.odds import Odds
+from mlx_fill.fill.sources.counts import Counts
+from mlx_fill.fill.sources.odds import Odds
 
 _FIRST_PRIOR = 0.7  # Of a drafter that has not been tried.
 _COPY_TOKENS = 31  # With the draft's first token, they fill the widest pass that is cheap on a Mac.

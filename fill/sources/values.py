@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mlx_fill.fill.guess import Context
-from mlx_fill.fill.habits import Habits, Phrase, phrases
+from mlx_fill.fill.sources.habits import Habits, Phrase, phrases
 from mlx_fill.parsers.schema import enum_values, value_types
 from mlx_fill.parsers.tools import Tool
 

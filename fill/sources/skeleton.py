@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mlx_fill.configs.lru import Lru
-from mlx_fill.fill.prober import ProbeError, Prober
+from mlx_fill.fill.strict.prober import ProbeError, Prober
 from mlx_fill.parsers.sentinels import KEY, NAME
 from mlx_fill.parsers.tools import Tool
 

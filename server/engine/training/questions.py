@@ -1,4 +1,4 @@
-"""Built-in prompts: forms from `prompts.toml`, filled in at random."""
+"""Built-in prompts: forms from `questions.toml`, filled in at random."""
 
 import re
 import tomllib
@@ -12,7 +12,7 @@ from mlx_fill.server.values.conversation import DEFAULT_EFFORT, Conversation, Me
 class BuiltInPrompts:
     def __init__(self, words: Sequence[str], chance: Random) -> None:
         """`words` come from the model's vocabulary, and lead it to subjects that no list would cover."""
-        source = tomllib.loads(files(__package__).joinpath("prompts.toml").read_text(encoding="utf-8"))
+        source = tomllib.loads(files(__package__).joinpath("questions.toml").read_text(encoding="utf-8"))
         self._chance = chance
         self._systems: list[str] = source["systems"]
         self._forms: list[str] = [form for forms in source["forms"].values() for form in forms]

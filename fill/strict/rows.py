@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from mlx_fill.configs.lru import Lru
 from mlx_fill.fill.guess import Ended
-from mlx_fill.fill.prober import ProbeError, Prober, Rendering
-from mlx_fill.fill.row_table import LONGEST_SPAN, RowKind, RowTable, TokenTuple, Way, shared_prefix
+from mlx_fill.fill.strict.prober import ProbeError, Prober, Rendering
+from mlx_fill.fill.strict.row_table import LONGEST_SPAN, RowKind, RowTable, TokenTuple, Way, shared_prefix
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Position, Section
 from mlx_fill.parsers.schema import Keys, argument_keys

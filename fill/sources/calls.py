@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import cached_property
 
 from mlx_fill.fill.guess import Context, Ended, Span
-from mlx_fill.fill.habits import Habits, stems
-from mlx_fill.fill.library import escape
-from mlx_fill.fill.skeleton import Skeletons
-from mlx_fill.fill.values import FOCUS_CHARS, Values
+from mlx_fill.fill.sources.habits import Habits, stems
+from mlx_fill.fill.sources.library import escape
+from mlx_fill.fill.sources.skeleton import Skeletons
+from mlx_fill.fill.sources.values import FOCUS_CHARS, Values
 from mlx_fill.parsers.events import ArgumentsDelta, CallEnd, CallStart, Event, Position, Section
 
 _MOST_KEYS = 8

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
 
-from mlx_fill.fill.calls import CallSource
-from mlx_fill.fill.counts import Counts
 from mlx_fill.fill.guess import Appetite, Ended, Guess, Source
-from mlx_fill.fill.joining import Joiner
-from mlx_fill.fill.odds import Odds
-from mlx_fill.fill.offer import Offer
+from mlx_fill.fill.sources.calls import CallSource
+from mlx_fill.fill.sources.counts import Counts
+from mlx_fill.fill.sources.joining import Joiner
+from mlx_fill.fill.sources.odds import Odds
+from mlx_fill.fill.sources.offer import Offer
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 
 from mlx_fill.fill.guess import Guess, Source, Span
-from mlx_fill.fill.odds import Odds
+from mlx_fill.fill.sources.odds import Odds
 from mlx_fill.fill.vocabulary import Vocabulary
 
 _DEPTHS = (1, 8, 12, 16, 24, 36, 56, 96, 160, 250)  # Bytes; odds are kept for each range between these.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlx_fill.fill.corpus import BREAK, LONGEST, ORDERS, Corpus, Ending
 from mlx_fill.fill.guess import Span, until_fence
-from mlx_fill.fill.library import Library, encode
+from mlx_fill.fill.sources.corpus import BREAK, LONGEST, ORDERS, Corpus, Ending
+from mlx_fill.fill.sources.library import Library, encode
 from mlx_fill.fill.vocabulary import Vocabulary
 from mlx_fill.parsers.events import Event, Position
 
@@ -18,7 +18,7 @@ _SETTLED = 0.05  # Shorter endings are not asked when this little of the vote is
 _MEASURED = 3  # Places of the winning token among which the longest match is sought.
 
 
-class Match(NamedTuple):
+class Vote(NamedTuple):
     """The likeliest next token stands at `place`, after `length` tokens that are the reply's last."""
 
     corpus: Corpus
@@ -42,9 +42,9 @@ class Counts:
         self._own.add([], "echo")
         self._start = self._own.end
         self._ending = Ending()
-        self.latest: Match | None = None  # Behind the last suggestion.
+        self.latest: Vote | None = None  # Behind the last suggestion.
 
-    def lookup(self, after: Sequence[int] = (), may_end: bool = False) -> Match | None:
+    def lookup(self, after: Sequence[int] = (), may_end: bool = False) -> Vote | None:
         """What would follow if the reply went on with `after`. Asking changes nothing.
 
         As in PPM compression, the longest known ending votes first. The fewer its places, the older they
@@ -73,7 +73,7 @@ class Counts:
             return None
         token = max(votes, key=votes.__getitem__)
         matches = [
-            Match(corpus, place, corpus.match(ending, place), votes[token])
+            Vote(corpus, place, corpus.match(ending, place), votes[token])
             for corpus, place in voters[token][:_MEASURED]
         ]
         return max(matches, key=lambda match: match.length)

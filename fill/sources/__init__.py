@@ -1,0 +1,1 @@
+"""Where guesses come from: calls' skeletons, copied text and drafts, and how often each is right."""

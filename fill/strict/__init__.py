@@ -1,0 +1,1 @@
+"""Strict rows: the markup that a template leaves no choice about."""
