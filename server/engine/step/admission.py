@@ -152,7 +152,8 @@ class Admission:
             self._start(request, match)
 
     def _start(self, request: Request, match: Match, restored: Cache | None = None) -> None:
-        entries = self._entries()  # Before one of them is taken.
+        with request.contained():  # Before the matching entry is taken.
+            _note_start(request, max(match.reach, restored.length if restored else 0), self._entries())
         if restored and restored.length > match.reach:
             cache, held_bytes = restored, 0
         else:
@@ -163,7 +164,6 @@ class Admission:
         if not request.reply.tally.passes:
             request.reply.tally.cached_tokens = min(cache.length, len(request.job.input.ids))
         with request.contained():
-            _note_start(request, cache.length, entries)
             self.running.append(sequence := Sequence(request, cache, self._model, held_bytes))
             self._prefilling.append(sequence)
         self.balance()
