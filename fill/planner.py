@@ -50,7 +50,7 @@ def choose_widths(
         making += guesses[number].price * single
         if chance < _HOPELESS:
             break
-        if count > 4 and count % 4 and count not in corners:  # Between corners the rate changes slowly.
+        if count > 12 and count % 4 and count not in corners:  # Among wide passes the rate changes slowly.
             continue
         rate = expected / (cost_of(curve, known_tokens + count) - sunk + making)
         if rate > best_rate:

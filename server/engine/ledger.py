@@ -48,11 +48,13 @@ class Ledger:
 
     def fits(self, request: Request, beside: Collection[Sequence], reading_bytes: int) -> bool:
         """Whether it can run with these, and each of them keep the checkpoint that its next turn needs."""
-        needed = {point for sequence in beside if (point := sequence.cache.needed_checkpoint())}
-        its_own = max((point.nbytes for point in needed), default=0)
-        others = self._total(beside, (), needed) + reading_bytes
-        is_alone = not (beside or reading_bytes)
-        return is_alone or others + self.need(request) + its_own <= self.budget_bytes
+        if not (beside or reading_bytes):
+            return True
+        checkpoints = (len(beside) + 1) * self._footprint.checkpoint_bytes
+        return (
+            self._total(beside, (), ()) + reading_bytes + self.need(request) + checkpoints
+            <= self.budget_bytes
+        )
 
     def balance(self, running: Collection[Sequence], reading_bytes: int) -> bool:
         """Give things up, the least needed first. False if the sequences alone are over the budget."""

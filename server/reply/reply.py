@@ -29,6 +29,7 @@ class Reply:
         self._events: list[Event] = []
         self._tokens: list[Token] = []
         self._called = False
+        self._finish_sent = False
         self._drafter = ""  # The source that drafts for this reply, once it has.
 
     @property
@@ -92,7 +93,8 @@ class Reply:
         self._end("length")
 
     def send(self) -> None:
-        if self._events or self._tokens or self.finish:
+        if not self._finish_sent and (self._events or self._tokens or self.finish):
+            self._finish_sent = self.finish is not None
             update = Update(self.job.choice, tuple(self._events), tuple(self._tokens), self.finish)
             self._events, self._tokens = [], []
             self.job.deliver(update)

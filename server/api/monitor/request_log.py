@@ -51,14 +51,12 @@ class RequestLog:
         if not conversation.messages:
             return deliver
         events: list[Event] = []
-        finished = False  # The engine may say so more than once.
 
         def listen(update: Update) -> None:
-            nonlocal finished
-            if update.choice == 0 and not finished:
+            if update.choice == 0:
                 events.extend(update.events)
                 if update.finish:
-                    finished, ended = True, about | {"finish_reason": update.finish.reason}
+                    ended = about | {"finish_reason": update.finish.reason}
                     self._writer.submit(self._record, conversation, events, ended)
             deliver(update)
 

@@ -51,7 +51,8 @@ class Cache:
         self.checkpoints: list[Checkpoint] = []
         self.draft: DraftState | None = None
         self._forked_at = 0
-        self._resumed_at: Mark | None = None  # Why the checkpoint that this was forked from was kept.
+        # The kind of place at which this prompt parted from the last turn, as the next one probably will.
+        self.parted_at: Mark | None = None
 
     @property
     def stateful(self) -> bool:
@@ -111,11 +112,11 @@ class Cache:
         mx.async_eval([states.arrays(layer) for point in self.checkpoints for layer in point.layers])
 
     def needed_checkpoint(self) -> Checkpoint | None:
-        """The one from which the next turn is likeliest to start, going by where this one started."""
+        """The one from which the next turn is likeliest to start, going by where this one parted."""
         choices: list[tuple[Mark, ...]]
-        if self._resumed_at in _IN_REPLY:
-            choices = [(self._resumed_at,), _IN_REPLY, _PROMPT_ENDS]
-        elif self._resumed_at in _PROMPT_ENDS:
+        if self.parted_at in _IN_REPLY:
+            choices = [(self.parted_at,), _IN_REPLY, _PROMPT_ENDS]
+        elif self.parted_at in _PROMPT_ENDS:
             choices = [_PROMPT_ENDS]
         else:  # History has so far come back as it was written, and may until the user speaks again.
             choices = [(Mark.QUESTION,), _PROMPT_ENDS]
@@ -147,7 +148,7 @@ class Cache:
         start = next((point for point in self.checkpoints if point.position == position), None)
         twin = copy.copy(self)
         twin.length = twin._forked_at = position
-        twin._resumed_at = start.mark if start else None
+        twin.parted_at = start.mark if start else None
         twin.draft = self.draft.up_to(position) if self.draft else None
         twin.checkpoints = [
             point

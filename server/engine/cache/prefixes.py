@@ -8,7 +8,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_fill.server.engine.cache.cache import Cache
+from mlx_fill.server.values.generation import Mark
 from mlx_fill.server.values.outline import Outline
+
+_OPENER_TOKENS = 32  # History that shares no more of a reply than this has only its opening markup.
+_TRIMMED_TOKENS = 4
 
 
 @dataclass(eq=False)
@@ -63,7 +67,12 @@ class PrefixCache:
         # An entry that shares only its start is no fresher for it: the caller's will have that start too.
         if entry in self._entries and match.reach >= entry.history:
             self.remove(entry)
-        return entry.cache.fork(match.reach)
+        cache = entry.cache.fork(match.reach)
+        if match.reach <= entry.history < match.shared - _OPENER_TOKENS:
+            # Much of the reply has come back, and a checkpoint within it would have been better.
+            is_trimmed = len(entry.keys) - match.shared <= _TRIMMED_TOKENS
+            cache.parted_at = Mark.RECENT if is_trimmed else Mark.SECTION
+        return cache
 
     def add(self, entry: Entry) -> None:
         mx.async_eval(entry.cache.arrays())

@@ -114,6 +114,10 @@ class Admission:
         if not grown:
             return
         for sequence in grown:
+            if (
+                len(sequence.reply.written) <= 1
+            ):  # What would undo a prompt's pass is large, and of no more use.
+                sequence.cache.forget_pass()
             sequence.held_bytes = sequence.cache.nbytes
         self.balance()
         for sequence in self.running:

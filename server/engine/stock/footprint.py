@@ -13,18 +13,21 @@ _STRIDE_TOKENS = 1024  # Between two looks at a cache whose class we do not know
 
 def footprint(layers: Sequence[Layer], grow: Callable[[int], Sequence[Layer]]) -> Footprint:
     """`layers` have had one short pass. `grow(tokens)` gives them after a further pass, unevaluated."""
-    per_token = fixed = per_chunked_token = chunk = 0
+    per_token = fixed = per_chunked_token = chunk = checkpoint = 0
     unknown = []
     for at, layer in enumerate(layers):
         if isinstance(layer, RecurrentCache):
             fixed += 2 * layer.nbytes  # To undo a pass, the state before it is kept too.
+            checkpoint += layer.nbytes
         elif getattr(layer, "keys", ()) is None:
             continue  # The layer reads another's cache.
         elif trims(layer):
             per_token += layer.nbytes // layer.step
             fixed += layer.nbytes
         elif isinstance(layer, WindowCache):
-            fixed += layer.nbytes // layer.keys.shape[2] * layer.most_tokens
+            each = layer.nbytes // layer.keys.shape[2]
+            fixed += each * layer.most_tokens
+            checkpoint += each * layer.max_size
         elif isinstance(layer, ChunkedKVCache):
             each = layer.nbytes // layer.keys.shape[2]
             per_chunked_token, chunk = per_chunked_token + each, max(chunk, layer.chunk_size)
@@ -37,7 +40,7 @@ def footprint(layers: Sequence[Layer], grow: Callable[[int], Sequence[Layer]]) -
         slope = max(0, -((first - second) // _STRIDE_TOKENS))
         per_token += slope
         fixed += max(0, first - slope * _STRIDE_TOKENS) + slope * KVCache.step  # Buffers grow in steps.
-    return Footprint(per_token, fixed, per_chunked_token, chunk)
+    return Footprint(per_token, fixed, per_chunked_token, chunk, checkpoint)
 
 
 def _bytes(layers: Sequence[Layer], places: Sequence[int]) -> int:

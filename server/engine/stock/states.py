@@ -35,6 +35,7 @@ class Footprint:
     # Layers that attend within a chunk of the context stop growing at the chunk's length.
     chunked_token_bytes: int = 0
     chunk_tokens: int = 0
+    checkpoint_bytes: int = 0  # Of one checkpoint, as far as the layers' classes are known.
 
     def __add__(self, other: "Footprint") -> "Footprint":
         return Footprint(
@@ -42,6 +43,7 @@ class Footprint:
             self.fixed_bytes + other.fixed_bytes,
             self.chunked_token_bytes + other.chunked_token_bytes,
             max(self.chunk_tokens, other.chunk_tokens),
+            self.checkpoint_bytes + other.checkpoint_bytes,
         )
 
     def bytes_for(self, tokens: int) -> int:

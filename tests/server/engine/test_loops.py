@@ -48,9 +48,10 @@ def card_for(name):
 
 
 class Agent:
-    """Four calls and then an answer, over and over."""
+    """Some calls and then an answer, over and over."""
 
-    def __init__(self, card, sends_reasoning_back=True):
+    def __init__(self, card, sends_reasoning_back=True, calls=4):
+        self._calls = calls
         self.replies = {}  # By prompt.
         self.messages = [Message("user", "Begin.")]
         self._oracle = card.template.oracle(card.template.thinking.on)
@@ -61,7 +62,9 @@ class Agent:
         """Gives the reply's tally, and how many of its prompt's tokens the last turn had computed."""
         conversation = ask(*self.messages, tools=TOOLS, effort="high")
         text, ids = backend.render(conversation)
-        calls = [ToolCall("", "read", {"path": f"file{number}.txt"})] * (number % 5 < 4)
+        calls = [ToolCall("", "read", {"path": f"file{number}.txt"})] * (
+            number % (self._calls + 1) < self._calls
+        )
         reasoning = f"Step {number} calls for some thought about the pattern. " * 3
         reply = self._oracle.reply(calls, "" if calls else "The string has flags. " * 12, reasoning)
         opened = "<|channel>thought\n"
@@ -101,7 +104,8 @@ def test_with_room_for_one_checkpoint_it_is_the_one_that_the_next_turn_needs(nam
     shape |= {"sliding_window": 1024, "head_dim": 32, "global_head_dim": 16}
     checkpoint_bytes = 5 * 1024 * 2 * 32 * 4
     card = card_for(name)
-    agent = Agent(card, sends_reasoning_back)
+    # One checkpoint cannot serve both the next call and a user who speaks again and so drops all reasoning.
+    agent = Agent(card, sends_reasoning_back, calls=20 if sends_reasoning_back else 4)
     agent.messages.insert(0, Message("system", "Work through the files with care. " * 70))
 
     def module():

@@ -21,6 +21,8 @@ ONLY_PARTS = (
 class Counting:
     """Reads an image's source as its number of slots."""
 
+    blind = False
+
     def __init__(self, markup, slot_token):
         self.markup, self.slot_token = markup, slot_token
 

@@ -7,8 +7,9 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks import operations
-from mlx_fill.server.engine.cache.serialise import pack, unpack
+from mlx_fill.server.engine.cache.serialise import pack, read_prefix, unpack
 from mlx_fill.server.engine.model.model import UNDO_TOKENS, Model, Segment
+from mlx_fill.server.engine.stock.states import trims
 from mlx_fill.server.values.generation import Mark
 from tests.support.tiny import WIDTH, tiny
 
@@ -51,7 +52,8 @@ def test_sequences_that_join_leave_guess_and_fork_get_their_own_logits(architect
             else:
                 late.append((cache, position))
             if step % 8 == 6:
-                for twin in (cache.fork(position), unpack(pack(cache), model.new_cache())):
+                stored = read_prefix(pack(cache), position, list(map(trims, cache.layers)))
+                for twin in (cache.fork(position), unpack(stored, model.new_cache())):
                     text = [*texts[cache][: twin.length], 9]
                     assert close(
                         model.forward([Segment(twin, mx.array([9]), 1)])[0].logits, alone(module, text)[-1:]
