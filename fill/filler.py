@@ -22,7 +22,7 @@ Level = Literal["off", "strict", "all"]
 
 _PLANS = 32
 _PREPARED_KEYS = 8
-_ROW_CHANCE = 0.98  # For each token. Models seldom leave their schemas.
+_ROW_CHANCE = 0.997  # For each token. Models seldom leave their schemas.
 
 
 class Plan:

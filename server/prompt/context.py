@@ -1,5 +1,7 @@
 """The parts of a conversation that its reply may copy, as fill wants them."""
 
+from collections.abc import Iterator, Mapping
+
 from mlx_fill.fill.guess import Context
 from mlx_fill.server.values.conversation import Conversation
 
@@ -8,13 +10,14 @@ _RECENT_MESSAGES = 32
 
 def context_of(conversation: Conversation) -> Context:
     messages = conversation.messages
-    passages = [tool.description for tool in conversation.shown_tools]
-    passages += [
-        value for document in conversation.documents for value in document.values() if isinstance(value, str)
+    passages = [
+        text
+        for tool in conversation.shown_tools
+        for text in (*_texts(tool.parameters), f" {tool.name} {tool.description}")
     ]
+    passages += _texts(conversation.documents)
     for message in messages:
-        values = [value for call in message.calls for value in call.arguments.values()]
-        passages += [text for text in (message.content, *values) if isinstance(text, str)]
+        passages += [message.reasoning, message.content, *_texts([call.arguments for call in message.calls])]
     question = next((message.content for message in reversed(messages) if message.role == "user"), "")
     calls = [call for message in messages[-_RECENT_MESSAGES:] for call in message.calls][::-1]
     focus, last_tool = question, None
@@ -23,3 +26,14 @@ def context_of(conversation: Conversation) -> Context:
     return Context(
         passages, focus, last_tool, [call.arguments for call in calls[:8]], conversation.prediction
     )
+
+
+def _texts(value: object) -> Iterator[str]:
+    """The strings within a JSON value, in order."""
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, Mapping | list | tuple):
+            waiting += reversed(list(item.values() if isinstance(item, Mapping) else item))
