@@ -70,7 +70,8 @@ class _Player:
         reply = spell(self._card, turn)
         if reply is None:
             return Outcome.UNWRITABLE, ""
-        as_thought = replace(turn, content="", reasoning=turn.content)
+        thought = "\n\n".join(filter(None, (turn.reasoning, turn.content)))
+        as_thought = replace(turn, content="", reasoning=thought)
         if turn.calls and turn.content.strip() and spell(self._card, as_thought) == reply:
             turn = as_thought  # Some templates write the text beside a call as reasoning.
         try:
@@ -109,6 +110,8 @@ def spell(card: ModelCard, turn: Turn) -> str | None:
     ]
     oracle = card.template.oracle(card.template.thinking.options(turn.request["reasoning_effort"]))
     text = oracle.reply(calls, turn.content, turn.reasoning) if len(calls) == len(turn.calls) else None
+    if turn.content.strip() and text == oracle.reply(calls, "", turn.reasoning):
+        return None  # The template has no place for text beside these calls.
     if text is None or turn.reasoning.strip() in text:
         return text
     # Many templates leave out the reasoning of a past turn, though their models write it.
