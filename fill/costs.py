@@ -9,7 +9,8 @@ from mlx_fill.configs.curves import DRAFT_PRICE, Curve, cost_of
 
 # 33 is its own point because Metal's matrix kernels work in tiles of 32 rows.
 WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64)
-_LARGE_MISS = 1.4  # A timing that is this many times off is believed at once, and not averaged in.
+_LARGE_MISS = 1.4  # A timing that is this many times off replaces the old one, and is not averaged in.
+_CLIFF = 5.0  # A pass that is this many times too slow is no hiccup.
 _MOST_CHANGE = 2.0  # From one timing of a width that was timed before, since it may be a hiccup.
 _SMOOTHING = 0.25
 _TRIAL_SHARE = 0.01  # Of the time, for finding out whether a width has become cheap.
@@ -76,6 +77,9 @@ class _LearnedCurve:
         self._untimed = set(range(len(WIDTHS)))  # These points are only taken over from elsewhere.
         self._credit_seconds = 0.0
         self._trial: int | None = None
+        self._doubted: int | None = (
+            None  # The point of a slow timing that is neither confirmed nor disproved.
+        )
         self.offered = self._with_trial(None)
 
     def observe(self, width: int, seconds: float) -> None:
@@ -83,6 +87,8 @@ class _LearnedCurve:
         above = bisect_left(WIDTHS, width)
         nearness = (width - WIDTHS[above - 1]) / (WIDTHS[above] - WIDTHS[above - 1]) if above else 1.0
         weights = {above: nearness, above - 1: 1 - nearness} if nearness < 1 else {above: 1.0}
+        if self._set_aside(above, seconds / believed):
+            return
         self._learn(weights, seconds / believed)
 
         self._passes += 1
@@ -97,6 +103,18 @@ class _LearnedCurve:
         if self._trial is None or was_trial or self._passes - self._tried[self._trial] >= _TRIAL_PASSES:
             self._trial = self._next_trial()
         self.offered = self._with_trial(self._trial)
+
+    def _set_aside(self, point: int, ratio: float) -> bool:
+        """A wide pass that is much too slow is believed only the second time, since believing
+        it stops all guessing, and with that the timings that could put it right.
+        """
+        is_slow = point > 0 and ratio >= _LARGE_MISS
+        if self._doubted is None:
+            self._doubted = point if is_slow and ratio < _CLIFF else None
+            return self._doubted is not None
+        if is_slow or point >= self._doubted:
+            self._doubted = None
+        return False
 
     def _learn(self, weights: dict[int, float], ratio: float) -> None:
         known, first_timing = self.seconds, not self._untimed.isdisjoint(weights)

@@ -77,3 +77,12 @@ def test_one_dear_pass_raises_the_wider_ones_at_once_and_leaves_short_contexts_a
     costs.observe(2, 30_000, 1000)
     assert cost_of(costs.curve(30_000), 32) >= 1000
     assert cost_of(costs.curve(500), 32) == weights(32)
+
+
+def test_one_slow_pass_changes_nothing_and_two_are_believed():
+    costs = MeasuredCosts([1 + width / 20 for width in WIDTHS])
+    before = cost_of(costs.curve(0), 4)
+    costs.observe(4, 0, 3.6)
+    assert cost_of(costs.curve(0), 4) == before
+    costs.observe(4, 0, 3.6)
+    assert cost_of(costs.curve(0), 4) > 2 * before
