@@ -124,7 +124,8 @@ class _LearnedCurve:
         if not first_timing:
             ratio = min(ratio, _MOST_CHANGE)
         # What made this width dearer, such as a longer context, has probably made the untimed ones so too.
-        for point in self._untimed - {0} if first_timing and ratio > 1 else ():
+        # Small misses are noise, and would add up.
+        for point in self._untimed - {0} if first_timing and ratio >= _LARGE_MISS else ():
             known[point] = known[point] + known[0] * (ratio - 1) if 0 in weights else known[point] * ratio
         for point, weight in weights.items():
             known[point] = rising[point] * ratio ** (1 if is_large or first_timing else _SMOOTHING * weight)

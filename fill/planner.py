@@ -8,6 +8,10 @@ from mlx_fill.configs.curves import Curve, cost_of
 from mlx_fill.fill.guess import Appetite, Guess
 
 _HOPELESS = 0.02
+# What a pass leaves of a guess is its less likely end, and needs a pass of its own. So a speed-up beyond
+# this is not expected to last: later passes are taken to lose this share of the excess.
+_LASTING_GAIN, _FADING = 2.0, 0.4
+_SPLIT_MARGIN = 1.25  # A smaller gain from splitting a pass is more likely noise in the curve.
 _MARGIN = 1.02  # A guess also gives up pipelining and costs time on the host.
 
 
@@ -27,7 +31,8 @@ def cheapest_width(known_tokens: int, curve: Curve) -> int:
         passes, rest = divmod(known_tokens, width)
         return passes * cost_of(curve, width) + (cost_of(curve, rest) if rest else 0)
 
-    return min([known_tokens, *(width for width, _ in curve if width < known_tokens)], key=cost)
+    narrow = min((width for width, _ in curve if width < known_tokens), key=cost, default=known_tokens)
+    return narrow if _SPLIT_MARGIN * cost(narrow) < cost(known_tokens) else known_tokens
 
 
 def choose_widths(
@@ -44,17 +49,17 @@ def choose_widths(
     step, single = cost_of(curve, len(guesses)), cost_of(curve, 1)
     sunk = cost_of(curve, known_tokens) - step
     expected, making = float(len(guesses)), drafted * single
-    best_rate, best_count = _MARGIN * expected / (step + making), 0
+    options = [(0, _MARGIN * expected, step + making)]  # Each count of guesses, its tokens and its cost.
     for count, (chance, number) in enumerate(offers, 1):
         expected += chance
         making += guesses[number].price * single
         if chance < _HOPELESS:
             break
-        if count > 12 and count % 4 and count not in corners:  # Among wide passes the rate changes slowly.
-            continue
-        rate = expected / (cost_of(curve, known_tokens + count) - sunk + making)
-        if rate > best_rate:
-            best_rate, best_count = rate, count
+        if count <= 12 or count % 4 == 0 or count in corners:  # Among wide passes the rate changes slowly.
+            options.append((count, expected, cost_of(curve, known_tokens + count) - sunk + making))
+    rates = [tokens / cost for _, tokens, cost in options]
+    later_rate = max(rates) - _FADING * max(max(rates) - _LASTING_GAIN * rates[0], 0.0)
+    best_count, _, _ = max(options, key=lambda option: option[1] - later_rate * option[2])
     widths = [0] * len(guesses)
     for _, number in offers[:best_count]:
         widths[number] += 1

@@ -3,9 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +12,6 @@ from numpy.typing import NDArray
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.server.engine.heads.target import Target
-from mlx_fill.server.engine.model.loading import on_cpu
 from mlx_fill.server.engine.stock.lockstep import Lockstep
 
 REPLY_TOKENS = 144
@@ -23,7 +20,6 @@ KEPT_PROMPT_TOKENS = 40  # How much of a prompt's end the head sees in training.
 CHOICES = 8  # How many of the model's likeliest tokens are kept for each position.
 _OPENING_TOKENS = 128
 _PASS_TOKENS = 512
-_THREAD_SEQUENCES = 32  # With fewer, a thread would spend its time reading the weights.
 _GROUPS = 64
 _RUNNING_SHARE = 0.9  # Ended sequences leave in groups, since leaving copies the caches.
 _HALF_MAX = 65_504
@@ -80,24 +76,8 @@ class Writer:
     ) -> list[Example]:
         """`goes_on` is told how many tokens each pass wrote, and may cut the replies short."""
         everyone = [_Unfinished(prompt, heat) for prompt, heat in zip(prompts, temperatures, strict=True)]
-        # On a CPU, MLX runs all but a thread's matrix products on one core.
-        threads = max(1, min(len(everyone) // _THREAD_SEQUENCES, os.cpu_count() or 1)) if on_cpu() else 1
-        keys, lock = mx.random.split(mx.random.key(self._batches), threads), Lock()
-        mx.eval(keys)
+        self._write(everyone, mx.random.key(self._batches), goes_on)
         self._batches += 1
-
-        def in_turn(written: int) -> bool:
-            with lock:
-                return goes_on(written)
-
-        def work(number: int) -> None:
-            try:
-                self._write(everyone[number::threads], keys[number], in_turn)
-            finally:
-                mx.clear_streams()
-
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, range(threads)))
         return [one.reply() for one in everyone if one.written > 1]
 
     def _write(self, everyone: list["_Unfinished"], key: mx.array, goes_on: Callable[[int], bool]) -> None:

@@ -66,14 +66,6 @@ def test_batched_replies_equal_solo_ones(name):
         np.testing.assert_allclose(reply.hidden, hidden, atol=0.01)
 
 
-def test_replies_written_on_several_threads_equal_those_on_one(monkeypatch):
-    writer, asked = Writer(Target.of(tiny("llama")), ()), prompts()(5)
-    alone = writer.write(asked, [0.0] * 5, lambda _: True)
-    monkeypatch.setattr(replies_module, "_THREAD_SEQUENCES", 2)
-    shared = writer.write(asked, [0.0] * 5, lambda _: True)
-    assert [one.following.tolist() for one in shared] == [one.following.tolist() for one in alone]
-
-
 def test_reply_ends_at_its_eos_and_a_long_prompt_loses_its_middle():
     target, long = Target.of(tiny("llama")), Random(0).choices(range(700), k=600)
     (whole,) = Writer(target, ()).write([long[:128] + long[-384:]], [0.0], lambda _: True)
