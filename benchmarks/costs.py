@@ -44,7 +44,7 @@ class Instant(nn.Module):
         return [KVCache()]
 
     def __call__(self, inputs: mx.array, cache: list[KVCache]) -> mx.array:
-        cache[0].update_and_fetch(*[inputs[:, None, :, None]] * 2)
+        cache[0].update_and_fetch(*[inputs[:, None, :, None].astype(mx.float32)] * 2)
         return mx.equal(self._next[inputs][..., None], mx.arange(4096)).astype(mx.float32)
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.engine.stock.states import Footprint
 from mlx_fill.server.values.conversation import Message, RequestError
 from mlx_fill.server.values.generation import QueueFullError, Sampling
 from tests.support.serving import Generation, backend_for, generate
@@ -73,7 +74,11 @@ def test_batched_equals_solo_under_joins_cancellations_and_evictions(architectur
 
 
 def test_a_sequence_sent_back_to_the_queue_finishes_the_same(architecture, monkeypatch):
+    # With nothing reserved for growth or checkpoints, both start and then run out of room.
     monkeypatch.setattr("mlx_fill.server.engine.ledger.HEADROOM_TOKENS", 1)
+    monkeypatch.setattr(
+        "mlx_fill.server.engine.stock.footprint.Footprint", lambda *sizes: Footprint(*sizes[:4])
+    )
     sampling = Sampling(1, seed=1, logit_bias=NO_EOS)
     conversations = [ask(words, max_tokens=150, sampling=sampling) for words in ("One.", "Two.")]
     expected = cold(architecture, conversations)
@@ -123,6 +128,7 @@ def test_when_idle_the_accounting_matches_mlx(architecture):
         "head_dim": 256,
         "kv_lora_rank": 512,
         "global_head_dim": 256,
+        "ssm_state_size": 256,
     }
     with backend_for(lambda: tiny(architecture, **wide), tiny_card()) as backend:
         gc.collect()

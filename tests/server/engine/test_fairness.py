@@ -1,6 +1,7 @@
 """Short requests go first, and long ones still get their turn. Time is counted in passes."""
 
 import threading
+import time
 
 import pytest
 
@@ -66,6 +67,9 @@ def test_a_request_that_waits_for_memory_holds_up_none_that_fits_and_still_runs(
         first.next()
         large = Generation(backend, ask("b " * 1700, max_tokens=1))
         assert generate(backend, ask("Hi.", max_tokens=1)).finish
+        deadline = time.monotonic() + 5  # The load is counted when a step ends, after its replies are sent.
+        while backend.load().waiting > 1 and time.monotonic() < deadline:
+            time.sleep(0.01)
         assert backend.load().waiting == 1
         first.cancel()
         assert large.wait().finish
