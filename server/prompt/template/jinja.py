@@ -9,9 +9,11 @@ from jinja2.exceptions import SecurityError
 from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
+from mlx_fill.server.prompt.template.idle_loops import break_idle_loops
+
 
 def run_template(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-    _remember_what_is_safe(_compile_jinja_template(source).environment)
+    _speed_up(_compile_jinja_template(source), source)
     try:
         return render_jinja_template([messages], chat_template=source, **variables)[0][0]
     except SecurityError:
@@ -22,11 +24,16 @@ def run_template(source: str, messages: list[dict[str, Any]], variables: dict[st
 
 
 @lru_cache(maxsize=8)
-def _remember_what_is_safe(environment: Any) -> None:
-    """Most of a rendering goes to the sandbox's check of each attribute, which depends only on type and name.
+def _speed_up(template: Template, source: str) -> None:
+    """transformers has a compiled template and an environment for each source, so this changes no other."""
+    environment = template.environment
+    _remember_what_is_safe(environment)
+    if break_idle_loops(tree := environment.parse(source)):
+        template.root_render_func = environment.from_string(tree).root_render_func
 
-    transformers makes an environment for each template, so this changes no other.
-    """
+
+def _remember_what_is_safe(environment: Any) -> None:
+    """Much of a rendering goes to the sandbox's check of attributes, which depends only on type and name."""
     verdicts: dict[tuple[type, str], bool] = {}
 
     def is_safe_attribute(owner: object, name: str, value: object) -> bool:

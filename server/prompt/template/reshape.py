@@ -63,7 +63,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     results = {message.call_id: message for message in messages if message.role == "tool"}
     for message in messages:
         if message.role != "tool":
-            yield replace(message, calls=message.calls[:1])
+            yield replace(message, calls=message.calls[:1]) if len(message.calls) > 1 else message
         for number, call in enumerate(message.calls):
             if number:
                 yield Message("assistant", calls=(call,))
