@@ -78,20 +78,22 @@ class PromptBuilder:
         key = digest(mode, listed, () if shown == listed else shown)
         if continues:
             text = self._render_unfinished(messages, tools, options)
-            tail = self._after(text, messages[:-1] or [Message("user")], tools, options)
         else:
             text = self._template.render(messages, tools, options)
-            # A generation prompt seldom varies, and finding it takes a second rendering.
-            tail = self._tails.get((key, messages[-1].role)) or ""
-            if not (tail and text.endswith(tail)):
-                tail = self._tails.put((key, messages[-1].role), self._after(text, messages, tools, options))
-
         in_order = self._in_order(images, messages, tools)
         final = (
             image_places.laid_out(text, self._reader.markup, in_order) if self._reader and in_order else text
         )
         encoded = self._encode(final)
         ids, tiles = self._with_slots(encoded.ids, in_order)
+
+        if continues:
+            tail = self._after(text, messages[:-1] or [Message("user")], tools, options)
+        else:
+            # A generation prompt seldom varies, and finding it takes a second rendering.
+            tail = self._tails.get((key, messages[-1].role)) or ""
+            if not (tail and text.endswith(tail)):
+                tail = self._tails.put((key, messages[-1].role), self._after(text, messages, tools, options))
         # The opening is what conversations share: all that stands before the first user's words.
         system = [message for message in messages[:1] if message.role == "system"]
         opening_chars = self._openings.fetch(

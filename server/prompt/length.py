@@ -8,6 +8,8 @@ over. What a window adds is the count with it, less the count without it, so the
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
+from string import ascii_lowercase
 
 from mlx_fill.configs.lru import Lru, digest
 from mlx_fill.parsers.sentinels import CONTENT, NAME
@@ -20,6 +22,7 @@ from mlx_fill.server.values.conversation import Message, RequestError
 _LONG_HISTORY = 200  # Messages. Any template renders fewer in a moment.
 _WINDOW = 32
 _CACHED_WINDOWS = 8192
+_SAMPLE_CALL = 17
 _USER: Json = {"role": "user", "content": "a"}
 _ASSISTANT: Json = {"role": "assistant", "content": "a"}
 
@@ -64,6 +67,7 @@ class LengthCheck:
             # Some templates raise unless the roles alternate.
             return [_USER] if shaped[stop - 1]["role"] == "assistant" else [_ASSISTANT, _USER]
 
+        calls = 0
         for start, stop in _windows(shaped):
             window = [*shaped[start:stop], *after(stop)]
             if start == 0:
@@ -73,21 +77,53 @@ class LengthCheck:
                 with_it = self._count([*before, *window], any_tools, mode)
                 without = self._count([*before, *after(start)], any_tools, mode)
                 tokens += with_it - without if with_it and without else -stand_ins
+            calls_before, calls = calls, calls + _answered_calls(shaped[start:stop])
+            tokens += self._call_number_tokens(range(calls_before, calls))
             yield tokens if whole and stop == len(shaped) else tokens - stand_ins
 
     def _count(self, shaped: list[Json], tools: Sequence[Tool], options: Json) -> int:
-        """0 where the template raises: it is for the rendering of the whole to report that."""
+        """Without the calls' numbers, which start again in each window.
+
+        0 where the template raises: it is for the rendering of the whole to report that.
+        """
 
         def count() -> int:
             try:
                 text = self._template.render_shaped(shaped, tools, options)
-                return len(self._encoder.encode(text, 2 * self._limit).ids)
+                tokens = len(self._encoder.encode(text, 2 * self._limit).ids)
+                return tokens - self._call_number_tokens(range(_answered_calls(shaped)))
             except TooLongError as error:
                 return error.tokens
             except RequestError:
                 return 0
 
         return self._counts.fetch(digest(shaped, tools, options), count)
+
+    def _call_number_tokens(self, numbers: range) -> int:
+        if not (numbers and self._times_a_call_is_numbered):
+            return 0
+        once = sum(len(self._encoder.encode(str(number), self._limit).ids) for number in numbers)
+        return once * self._times_a_call_is_numbered
+
+    @cached_property
+    def _times_a_call_is_numbered(self) -> int:
+        """How often the template writes a call's place among all the calls, in the call and its result."""
+        call, result = self._another_call[0], self._another_call[-1]
+        if "tool_calls" not in call:
+            return 0
+        turns = []
+        for letter in ascii_lowercase:  # Our ids have digits, and a window keeps those of the whole.
+            renamed = call | {"tool_calls": [call["tool_calls"][0] | {"id": letter * 9}]}
+            turns.append([_USER, renamed, result | {"tool_call_id": letter * 9}, _ASSISTANT])
+
+        def mentions(shown: list[list[Json]]) -> int:
+            history = [*chain.from_iterable(shown), _USER]
+            return self._template.render_shaped(history, [Tool(NAME)], {}).count(str(_SAMPLE_CALL))
+
+        try:
+            return max(mentions(turns) - mentions(turns[:_SAMPLE_CALL]), 0)
+        except RequestError:
+            return 0
 
     @cached_property
     def _another_call(self) -> list[Json]:
@@ -107,6 +143,10 @@ class LengthCheck:
 def _ends_turn(message: Json) -> bool:
     """Whether a template may take the reasoning before this message for that of a turn that is over."""
     return message["role"] != "tool" and "tool_calls" not in message
+
+
+def _answered_calls(shaped: Sequence[Json]) -> int:
+    return sum(message["role"] == "tool" for message in shaped)
 
 
 def _lead_in(shaped: list[Json], start: int) -> list[Json]:

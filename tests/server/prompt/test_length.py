@@ -18,6 +18,17 @@ DROPS_OLD_REASONING = """
 {%- for m in messages %}<{{ m.role }}>{{ m.reasoning_content if loop.index > asked.at }}{{ m.content }}
 {%- for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}
 {%- endfor %}"""
+NUMBERS_CALLS = """
+{%- set calls = namespace(made=0) %}
+{%- for m in messages %}<{{ m.role }}>{{ m.content }}
+{%- for c in m.tool_calls or [] %}#{{ calls.made }}:{{ c.function.name }}{{ c.function.arguments | tojson }}
+{%- set calls.made = calls.made + 1 %}{% endfor %}
+{%- if m.role == 'tool' %}#{{ calls.made - 1 }}:{% endif %}
+{%- endfor %}{{ tools | tojson }}"""
+NUMBERS_FROM_ONE = NUMBERS_CALLS.replace("made=0", "made=1")
+NUMBERS_EACH_TURN = NUMBERS_CALLS.replace(
+    "{{ m.content }}", "{{ m.content }}{% if m.role == 'user' %}{% set calls.made = 0 %}{% endif %}"
+)
 THOUGHT = "Let me think. " * 20
 
 
@@ -40,7 +51,7 @@ def build(source, context, messages):
 
 
 def check_what_just_fits_is_served(source):
-    messages = [*chat(30), "Go.", *calls(40), Message("assistant", "Done."), "Again.", *calls(40)]
+    messages = [*chat(30), "Go.", *calls(70), Message("assistant", "Done."), "Again.", *calls(70)]
     ids = build(source, 10**7, messages)().ids
     assert build(source, len(ids) + 1, messages)().ids == ids
 
@@ -54,7 +65,7 @@ def check_refused_quickly(source):
         assert time.process_time() - start < 1
 
 
-@pytest.mark.parametrize("source", [CHATML, DROPS_OLD_REASONING])
+@pytest.mark.parametrize("source", [CHATML, DROPS_OLD_REASONING, NUMBERS_CALLS])
 @pytest.mark.parametrize("messages", [[*chat(150), "Go."], ["Go.", *calls(150)]])
 def test_a_history_that_is_one_token_too_long_is_never_rendered_whole(source, messages, monkeypatch):
     overlong = build(source, len(build(source, 10**7, messages)().ids), messages)
@@ -63,7 +74,13 @@ def test_a_history_that_is_one_token_too_long_is_never_rendered_whole(source, me
         overlong()
 
 
-@pytest.mark.parametrize("source", [CHATML, DROPS_OLD_REASONING, KEEPS_THE_LATEST, own_template("harmony")])
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(CHATML, DROPS_OLD_REASONING, KEEPS_THE_LATEST, own_template("harmony")),
+        *(NUMBERS_CALLS, NUMBERS_FROM_ONE, NUMBERS_EACH_TURN),
+    ],
+)
 def test_a_long_history_that_just_fits_is_served(source):
     check_what_just_fits_is_served(source)
 
