@@ -1,6 +1,7 @@
 """Servers for the HTTP benchmarks, each in its own process so that its memory and time can be read."""
 
 import ctypes
+import gc
 import logging
 import multiprocessing
 import resource
@@ -81,6 +82,7 @@ def _serve(pipe: Connection, models: Models, bare: bool, settings: dict[str, Any
         "every kind": lambda: every_kind_server(Path(folder.name), **settings),
     }
     with folder, servers[models]() as served:
+        gc.freeze()  # As `mlx-fill serve` does.
         if bare:
             _keep_no_freed_memory()
         pipe.send(served.url.removesuffix("/v1"))

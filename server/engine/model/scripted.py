@@ -78,6 +78,8 @@ class _Speller:
 
 
 class _Steer(nn.Module):  # type: ignore[misc]
+    n_heads = 0  # It holds no attention scores, so a long prompt need not be read in narrow passes.
+
     def __init__(self, vocabulary: Vocabulary, script: Script) -> None:
         super().__init__()
         self._vocabulary = vocabulary
