@@ -11,12 +11,13 @@ from mlx_fill.parsers import Parser
 from mlx_fill.server.api.http.api_error import ApiError
 from mlx_fill.server.api.monitor.phrases import cause_of
 from mlx_fill.server.api.monitor.speedometer import Speedometer
+from mlx_fill.server.engine.cache.folder import Folder
 from mlx_fill.server.engine.model.model import Model
 from mlx_fill.server.models.registry import chat_model
 from tests.server.api.support import CHAT, asking, client_for, eventually, refusal, streamed, whole
 from tests.support.cards import make_card
 from tests.support.encoders import write_encoder
-from tests.support.serving import backend_for, http_server, models_server
+from tests.support.serving import backend_for, http_server, models_server, scripted_server
 from tests.support.tiny import save_tiny, tiny, tiny_card
 
 SECRET = "Secretville"
@@ -94,6 +95,19 @@ def test_request_for_another_model_is_loading_and_embeddings_count(tmp_path, mon
             go.set()
             reply.read()
         assert latest(http)["finish_reason"] == "length"
+
+
+def test_request_is_loading_while_its_cache_comes_from_disk(tmp_path, monkeypatch):
+    with scripted_server("Yes.", cache_dir=tmp_path) as served, client_for(served) as http:
+        whole(http, CHAT, chat("Hi."))
+    go, read = threading.Event(), Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *args: go.wait(20) and read(*args))
+    with scripted_server("Yes.", cache_dir=tmp_path) as served, client_for(served) as http:
+        with http.stream("POST", CHAT, json=chat("Hi.", stream=True)) as reply:
+            eventually(lambda: status(http)["live"][0]["outcome"] == "loading")
+            go.set()
+            reply.read()
+        assert latest(http)["cached_share"] > 0.9
 
 
 def test_cache_miss_names_the_message_or_tool_and_the_token(serve, caplog):

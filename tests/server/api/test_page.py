@@ -5,6 +5,8 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from mlx_fill.server.engine.model.model import Model
+from mlx_fill.server.models.registry import chat_model
 from tests.server.api.support import CHAT, asking, call, client_for, eventually, refusal, whole
 from tests.support.encoders import write_encoder
 from tests.support.serving import models_server
@@ -117,6 +119,22 @@ def test_requests_show_their_states_and_causes(stalled, page):
     assert_legible(page)
 
 
+def test_reply_shows_that_it_is_being_written(serve, page, monkeypatch):
+    served, go, forward = serve("One two three four.", fill="off"), threading.Event(), Model.forward
+
+    def held_after_the_prompt(model, segments):
+        if all(segment.cache.length > 5 and len(segment.tokens) == 1 for segment in segments):
+            go.wait(30)
+        return forward(model, segments)
+
+    monkeypatch.setattr(Model, "forward", held_after_the_prompt)
+    visit(page, served)
+    page.click("#send")
+    expect(page.locator("#requests")).to_contain_text("writing")
+    go.set()
+    expect(page.locator("#requests")).to_contain_text("ok, stop")
+
+
 def test_trouble_is_plain_and_figures_fade(serve, page):
     served, thaw = serve("Hello."), threading.Event()
     visit(page, served)
@@ -140,7 +158,18 @@ def test_trouble_is_plain_and_figures_fade(serve, page):
     expect(banner).to_contain_text("asks for its API key")
 
 
-def test_playground_picks_a_model_and_sends_a_picture(page, tmp_path):
+def test_stopped_engine_is_plain(serve, page):
+    served = serve("Hello.")
+    visit(page, served)
+    served.backend.close()
+    # The server soon exits, and the banner changes, so this looks at every frame.
+    page.wait_for_function(
+        "() => document.getElementById('trouble').textContent.includes('engine has stopped')"
+    )
+    assert_legible(page)
+
+
+def test_playground_picks_a_model_and_sends_a_picture(page, tmp_path, monkeypatch):
     folders = {
         "a": save_tiny(tmp_path / "a"),
         "b": save_tiny(tmp_path / "b"),
@@ -156,8 +185,12 @@ def test_playground_picks_a_model_and_sends_a_picture(page, tmp_path):
         page.fill("#limit", "2")
         page.eval_on_selector("#tools", "tools => tools.value = ''")
         page.set_input_files("#picture", {"name": "a.png", "mimeType": "image/png", "buffer": b"png"})
+        go, engine = threading.Event(), chat_model.Engine
+        monkeypatch.setattr(chat_model, "Engine", lambda *args: go.wait(30) and engine(*args))
         with page.expect_request(f"**{CHAT}") as sent:
             page.click("#send")
+        expect(page.locator("#requests")).to_contain_text("loading")
+        go.set()
         assert sent.value.post_data_json["messages"][0]["content"][0]["image_url"]["url"].endswith(
             "base64,cG5n"
         )
