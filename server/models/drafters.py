@@ -1,17 +1,14 @@
 """Chooses and fetches the head or small model that guesses for a served one."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.settings import Settings
-from mlx_fill.server.engine.draft.making import DraftWeights
+from mlx_fill.server.engine.draft.making import DraftWeights, warn_of_no_head
 from mlx_fill.server.engine.heads.finding import is_head, load_head
 from mlx_fill.server.engine.model.loading import Module, load_module
 from mlx_fill.server.models.hub import locate
-
-logger = logging.getLogger(__name__)
 
 # The default Mac model's conversion has dropped its head, which is published beside it.
 _SEPARATE_HEADS = {"mlx-community/Qwen3.5-4B-MLX-4bit": "mlx-community/Qwen3.5-4B-MTP-4bit"}
@@ -30,13 +27,13 @@ def fetch_drafter(name: str, folder: Path, settings: Settings) -> LoadDrafter:
         try:
             folder = locate(_SEPARATE_HEADS[name], weights=True, code=False)
         except UserError as error:
-            logger.warning("Serving without the model's draft head: %s", error)
+            warn_of_no_head(error)
 
     def load_own_head(module: Module) -> DraftWeights | None:
         try:
             head = load_head(module, folder)
         except UserError as error:
-            logger.warning("Serving without the model's draft head. %s", error)
+            warn_of_no_head(error)
             return None
         return None if head is None else DraftWeights(head)
 

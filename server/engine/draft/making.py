@@ -32,8 +32,13 @@ def make_drafter(model: Model, weights: DraftWeights | None) -> Drafter | None:
     except UserError as error:
         if weights.name:
             raise UserError(f"--draft-model is of no use: {error}") from None
-        logger.warning("Serving without the model's draft head: %s", error)
+        warn_of_no_head(error)
         return None
+
+
+def warn_of_no_head(cause: UserError) -> None:
+    """Nobody has asked for a model's own head, so one that cannot be used does not stop the server."""
+    logger.warning("Serving without the model's draft head: %s", cause)
 
 
 def _made(model: Model, weights: DraftWeights) -> Drafter:

@@ -29,7 +29,7 @@ class Choice:
 
     widths: Widths
     offers: Guesses
-    guesses: Guesses  # The parts of the offers that pay if nothing is drafted.
+    guesses: Guesses  # The parts of the offers that pay. With tokens to draft, they are chosen afterwards.
     depths: Mapping[Sequence, int]  # The tokens to draft.
     is_trial: bool = False  # The drafts are not expected to pay.
 
@@ -66,13 +66,12 @@ class Guessing:
     def choose(self, widths: Widths, carriers: Iterable[Sequence]) -> Choice:
         """For a pass with these known tokens, in which the carriers may have guesses."""
         offers = {sequence: self._offers[sequence][1] for sequence in carriers if sequence in self._offers}
-        guesses = self._paying(offers, widths)
         outlooks = {s: outlook for s, offer in offers.items() if (outlook := self._outlook(s, offer))}
         ordered = self._paying(offers | outlooks, widths) if outlooks else {}
         depths = {sequence: len(ordered[sequence].chances) for sequence in outlooks if sequence in ordered}
         if outlooks and not depths and self._draft_cost.trial_is_due:
-            return Choice(widths, offers, guesses, dict.fromkeys(outlooks, 1), is_trial=True)
-        return Choice(widths, offers, guesses, depths)
+            return Choice(widths, offers, {}, dict.fromkeys(outlooks, 1), is_trial=True)
+        return Choice(widths, offers, {} if depths else self._paying(offers, widths), depths)
 
     def draft(self, choice: Choice) -> Guesses:
         """The guesses that pay, once the drafter's tokens have joined the offers."""
@@ -81,7 +80,7 @@ class Guessing:
             for sequence, draft in self._write(choice).items():
                 joined[sequence] = sequence.reply.join(draft, choice.offers[sequence])
                 price += len(draft.tokens) * self._draft_cost.price
-        return self._paying(choice.offers | joined, choice.widths, price) if joined else choice.guesses
+        return self._paying(choice.offers | joined, choice.widths, price) if choice.depths else choice.guesses
 
     def observe_pass(self, widths: Widths, seconds: float) -> None:
         self._costs.observe(sum(widths.values()), _context(widths), seconds)

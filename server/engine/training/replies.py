@@ -76,11 +76,8 @@ class Writer:
     ) -> list[Example]:
         """`goes_on` is told how many tokens each pass wrote, and may cut the replies short."""
         everyone = [_Unfinished(prompt, heat) for prompt, heat in zip(prompts, temperatures, strict=True)]
-        self._write(everyone, mx.random.key(self._batches), goes_on)
+        key = mx.random.key(self._batches)
         self._batches += 1
-        return [one.reply() for one in everyone if one.written > 1]
-
-    def _write(self, everyone: list["_Unfinished"], key: mx.array, goes_on: Callable[[int], bool]) -> None:
         shortest = min(one.prompt_tokens for one in everyone)
         shared = min(len(os.path.commonprefix([one.tokens for one in everyone])), shortest - 1)
         cache, batch, position, written = Lockstep(self._target.module), everyone, 0, 0
@@ -91,8 +88,8 @@ class Writer:
             tokens = mx.array([one.tokens[position:end] for one in readers])
             hidden = self._target.trunk(tokens, cache=cache.layers)
             key, noise_key = mx.random.split(key)
-            temperatures = mx.array([[one.temperature] for one in readers])
-            noise = temperatures * mx.random.gumbel((len(readers), CHOICES), key=noise_key)
+            heats = mx.array([[one.temperature] for one in readers])
+            noise = heats * mx.random.gumbel((len(readers), CHOICES), key=noise_key)
             outputs = self._choose(hidden, noise, writes=end >= shortest)
             mx.eval(outputs, cache.arrays())
             arrays = [np.array(output) for output in outputs]
@@ -108,6 +105,7 @@ class Writer:
                 batch = [batch[row] for row in running]
                 if batch:
                     cache.select(mx.array(running))
+        return [one.reply() for one in everyone if one.written > 1]
 
     def _choose(self, hidden: mx.array, noise: mx.array, writes: bool) -> tuple[mx.array, ...]:
         """Each sequence's next token, then its hidden states, choices and their logits for every token."""
