@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from mlx_fill.configs.complaints import broken_rule
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_toml
 
@@ -205,6 +206,6 @@ def _read(path: Path, name: str = "") -> Format:
         keys = mistake["loc"]
         if keys[2:3] == ("arguments",):  # pydantic puts the reader's name next, which is no key in the file.
             keys = keys[:3] + keys[4:]
-        message = "unknown key" if mistake["type"] == "extra_forbidden" else mistake["msg"]
+        message = "unknown key" if mistake["type"] == "extra_forbidden" else broken_rule(mistake)
         where = ".".join(map(str, keys))
-        raise UserError(f"{path}: {where}: {message.removeprefix('Value error, ')}") from error
+        raise UserError(f"{path}: {where}: {message}") from error

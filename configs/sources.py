@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from mlx_fill.configs.complaints import broken_rule
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_toml
 
@@ -66,7 +67,7 @@ def _first_mistake(error: ValidationError, origins: dict[str, str]) -> str:
     origin = origins.get(name) or origins["model"]  # A list of models is split before it is checked.
     place = ".".join([origin, *inner]) if name == "models" else origin
     if mistake["type"] != "extra_forbidden":
-        return f"{place}: {mistake['msg'].removeprefix('Value error, ')}"
+        return f"{place}: {broken_rule(mistake)}"
     if inner and isinstance(mistake["input"], dict):  # TOML reads a dot as the start of another table.
         return f"{place}: unknown setting. A model's name that has a dot needs quotes."
     return f"{place}: unknown setting"

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from mlx_fill.configs.complaints import complaint
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_text
 from mlx_fill.parsers.tools import Tool
@@ -25,8 +26,7 @@ def read_tools(path: Path) -> tuple[Tool, ...]:
     try:
         tools = TypeAdapter(list[_ToolInFile]).validate_json(read_text(path))
     except ValidationError as error:
-        mistake = error.errors()[0]
-        where = ".".join(map(str, mistake["loc"])) or "not a JSON list of OpenAI tools"
-        raise UserError(f"{path}: {where}: {mistake['msg']}") from error
+        place, rule = complaint(error)
+        raise UserError(f"{path}: {place or 'not a JSON list of OpenAI tools'}: {rule}") from error
     functions = (tool.function for tool in tools)
     return tuple(Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions)

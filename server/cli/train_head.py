@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 from tqdm import tqdm
 
+from mlx_fill.configs.complaints import complaint
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_json
 from mlx_fill.configs.settings import EngineSettings, ModelSettings
@@ -154,10 +155,8 @@ def _recorded(
         try:
             return builder.build(ChatRequest.model_validate(turn.request).conversation()).ids
         except ValidationError as error:
-            first = error.errors()[0]
-            raise UserError(
-                f"{path}, {turn.place}: {'.'.join(map(str, first['loc']))}: {first['msg']}"
-            ) from None
+            field, rule = complaint(error)
+            raise UserError(f"{path}, {turn.place}: {field}: {rule}") from None
         except RequestError as error:
             raise UserError(f"{path}, {turn.place}: {error}") from None
 

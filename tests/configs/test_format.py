@@ -20,7 +20,7 @@ def test_a_users_file_is_loaded_as_windows_saves_it(tmp_path):
         (MINE.replace("{name}", "x"), "calls.0.open: every spelling must hold {name}"),
         (MINE.replace('"</do>"', "3"), "calls.0.close: should be a string or a list"),
         (MINE.replace('"json"', '"yaml"'), "calls.0.arguments: .*'reader'"),
-        (MINE.replace('"json"', '"tags", close = "x"'), "calls.0.arguments.key: Field required"),
+        (MINE.replace('"json"', '"tags", close = "x"'), "calls.0.arguments.key: must be given"),
         (MINE.replace('"json"', '"envelope"'), "calls.0: open is needed by"),
         ('end = ""', "end: every spelling must hold some text"),
         ("end = ", "at end of document"),

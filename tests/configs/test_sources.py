@@ -39,7 +39,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, content, message):
 
 
 def test_a_mistake_names_its_flag_or_variable(monkeypatch):
-    with pytest.raises(UserError, match="--fill: Input should be 'off', 'strict' or 'all'"):
+    with pytest.raises(UserError, match='--fill: must be "off", "strict" or "all"'):
         settings("--fill", "most")
     monkeypatch.setenv("MLX_FILL_KV_BITS", "5")
     with pytest.raises(UserError, match="MLX_FILL_KV_BITS"):

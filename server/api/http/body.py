@@ -12,9 +12,9 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlx_fill.configs.complaints import complaint
 from mlx_fill.parsers.strict_json import strict_json
 from mlx_fill.server.api.http.api_error import ApiError
-from mlx_fill.server.api.http.complaints import complaint
 from mlx_fill.server.api.http.limits import LIMITS, enforce
 
 AnyShape = TypeVar("AnyShape", bound=BaseModel)
@@ -124,7 +124,7 @@ def validate(model: type[AnyShape], data: bytes) -> AnyShape:
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        param, rule = complaint(error.errors(include_url=False, include_input=False)[0])
+        param, rule = complaint(error)
         raise ApiError(400, f"{param}: {rule}", param) from None
 
 

@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
-from mlx_fill.server.api.http.complaints import as_sent
+from mlx_fill.configs.complaints import as_sent
 from mlx_fill.server.api.http.limits import at_most, no_more_than
 from mlx_fill.server.values.generation import Limits, Sampling
 

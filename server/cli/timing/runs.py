@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
+from mlx_fill.configs.complaints import complaint
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_text
 from mlx_fill.server.cli.timing.client import Answer, Json
@@ -140,9 +141,8 @@ def _explain(error: Exception) -> str:
         return f"not JSON at column {error.colno} ({error.msg})."
     if not isinstance(error, ValidationError):
         return f"not JSON that can be read ({error})."
-    first = error.errors()[0]
-    problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-    return f"{'.'.join(map(str, first['loc'])) or 'a run has `tools` and `messages`'}: {problem}."
+    place, rule = complaint(error)
+    return f"{place or 'a run has `tools` and `messages`'}: {rule}."
 
 
 class Outcome(Enum):

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from pydantic import ValidationError
 
+from mlx_fill.configs.complaints import complaint
 from mlx_fill.configs.errors import UserError
 from mlx_fill.configs.files import read_json
 from mlx_fill.server.engine.heads import distilled
@@ -50,10 +51,8 @@ def load_head(module: nn.Module, folder: Path) -> Head | None:
     except _MisfitError as error:
         raise UserError(f"The draft head in {folder} does not fit this model: {error}.") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(
-            f"Cannot load the draft head in {folder}: {first['loc'][0]}: {first['msg']}."
-        ) from None
+        place, rule = complaint(error)
+        raise UserError(f"Cannot load the draft head in {folder}: {place}: {rule}.") from None
     except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot load the draft head in {folder}: {cause}") from error

@@ -5,7 +5,7 @@ import re
 import pytest
 from pydantic import ValidationError
 
-from mlx_fill.server.api.http.complaints import complaint
+from mlx_fill.configs.complaints import broken_rule, complaint
 from mlx_fill.server.api.shared.fields import Body
 from tests.server.api.support import CHAT, MESSAGES, RESPONSES, WEATHER, asking, refusal
 
@@ -50,7 +50,8 @@ def complaints_of(model, bodies):
         try:
             model.model_validate(body)
         except ValidationError as error:
-            yield from (": ".join(complaint(found)) for found in error.errors())
+            yield ": ".join(complaint(error))
+            yield from map(broken_rule, error.errors())
 
 
 @pytest.mark.parametrize(

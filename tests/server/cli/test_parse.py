@@ -73,7 +73,7 @@ def test_citations_and_search_queries_are_printed(run):
     [
         ("", ("--format", "glm", "--chunk", "0"), [], "--chunk"),
         ("", ("--format", "glm"), {}, "not a JSON list"),
-        ("", ("--format", "glm"), [{"function": {}}], "0.function.name"),
+        ("", ("--format", "glm"), [{"function": {}}], r"\[0\].function.name"),
         ("", ("--chat-template", "absent.jinja"), [], "No such file"),
         (b"\xff", ("--format", "glm"), [], "standard input: not UTF-8"),
     ],

@@ -125,7 +125,10 @@ def test_head_of_another_model_or_format_is_refused(trained, tmp_path):
         load_head(tiny("llama", seed=1, **SMALL), folder)
     (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    for change, message in (({"format_version": 2}, "version 2"), ({"width": 0}, "width: Input should be")):
+    for change, message in (
+        ({"format_version": 2}, "version 2"),
+        ({"width": 0}, "width: must be more than 0"),
+    ):
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(UserError, match=message):
             load_head(module, tmp_path)
