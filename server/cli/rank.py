@@ -27,7 +27,8 @@ def run(address: str, backend: str) -> None:
 
     if mx.distributed.init(strict=True, backend=backend).rank() == 0:
         threading.Thread(target=_relay_stops, daemon=True).start()
-        serve_here(settings, ranks.Leader(address))
+        serve_here(settings, leader := ranks.Leader(address))
+        leader.say_goodbye()
         return
     [offer] = lineup(settings, default_model())
     settings = offer.settings

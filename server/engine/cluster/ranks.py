@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 _BEAT_S = 1.0
 _SILENCE_S = 6.0  # After which a rank counts as dead.
 _KEY_BYTES = 32
+_GOODBYE = b"goodbye"
 
 
 class ShardedModel(Model):
@@ -86,6 +87,12 @@ class Leader:
         with self._lock:
             for link in self._links:
                 link.send_bytes(message)
+
+    def say_goodbye(self) -> None:
+        """Tell the other ranks that this one is about to end on purpose, so that they report no fault."""
+        with self._lock, suppress(OSError):
+            for link in self._links:
+                link.send_bytes(_GOODBYE)
 
     def _beat(self, link: Connection) -> None:
         with suppress(OSError, EOFError):
@@ -183,9 +190,15 @@ class Follower:
                         getattr(caches[number], method)(*arguments)
 
     def _listen(self) -> None:
+        is_expected = False
         with suppress(OSError, EOFError):
             while self._link.poll(_SILENCE_S):
-                self._plans.put(json.loads(self._link.recv_bytes()))
+                if (message := self._link.recv_bytes()) == _GOODBYE:
+                    is_expected = True  # To end before rank 0 does would look like a fault to it.
+                else:
+                    self._plans.put(json.loads(message))
+        if is_expected:
+            os._exit(0)
         _exit("Rank 0 has stopped.")
 
     def _beat(self) -> None:

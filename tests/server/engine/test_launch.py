@@ -1,6 +1,7 @@
 """Two ranks on this machine."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,12 +81,14 @@ def test_two_ranks_give_the_same_tokens_as_one_and_die_together(tmp_path, archit
         assert not psutil.wait_procs(both, timeout=10 - (time.monotonic() - killed))[1]
 
 
-def test_a_signal_ends_every_rank_cleanly(tmp_path):
+def test_a_signal_ends_every_rank_cleanly(tmp_path, capfd):
     with served(save_tiny(tmp_path, **EVEN), *HOSTS) as (process, _):
         both = ranks(process)
         process.terminate()
         assert process.wait(10) == 0
         assert not psutil.wait_procs(both, timeout=5)[1]
+    log = capfd.readouterr().err
+    assert "Loading" in log and not re.search("stopped|exited with|Lost", log)
 
 
 @pytest.mark.parametrize(
