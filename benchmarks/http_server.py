@@ -1,7 +1,6 @@
 """Servers for the HTTP benchmarks, each in its own process so that its memory and time can be read."""
 
 import ctypes
-import gc
 import logging
 import multiprocessing
 import resource
@@ -60,6 +59,7 @@ def _serve(pipe: Connection, models: Models, bare: bool, settings: dict[str, Any
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
     import tests.conftest  # noqa: F401  It loads the BLAS, which must come before MLX.
     from mlx_fill.parsers import Parser
+    from mlx_fill.server.models.startup import calm_the_collector
     from tests.server.api.every_kind import every_kind_server
     from tests.server.api.support import obey
     from tests.support.cards import CHATML, make_card
@@ -82,7 +82,7 @@ def _serve(pipe: Connection, models: Models, bare: bool, settings: dict[str, Any
         "every kind": lambda: every_kind_server(Path(folder.name), **settings),
     }
     with folder, servers[models]() as served:
-        gc.freeze()  # As `mlx-fill serve` does.
+        calm_the_collector()
         if bare:
             _keep_no_freed_memory()
         pipe.send(served.url.removesuffix("/v1"))

@@ -47,10 +47,12 @@ def at_most(path: str, tokens: int) -> dict:
     return {"max_output_tokens" if path == RESPONSES else "max_tokens": tokens}
 
 
-def large_inputs(path: str) -> dict[str, dict]:
+def large_inputs(path: str, variant: int = 0) -> dict[str, dict]:
+    """Variants share no tool or message, so that one does not warm the caches for another."""
     declared = json.dumps(WEATHER[path])
-    tools = [json.loads(declared.replace("get_weather", f"{path[4:8]}_{i}")) for i in range(200)]
-    turns = [{"role": ("user", "assistant")[i % 2], "content": f"{path} {i}: {PROSE}"} for i in range(1001)]
+    tools = [json.loads(declared.replace("get_weather", f"{path[4:8]}{variant}_{i}")) for i in range(200)]
+    texts = [f"{path}{variant} {i}: {PROSE}" for i in range(1001)]
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
     arguments = {"city": path + PROSE * (2**20 // len(PROSE))}
     function = {"name": "get_weather", "arguments": json.dumps(arguments)}
     past_call = {
@@ -79,11 +81,11 @@ def sweep_endpoints(http: httpx.Client) -> None:
     rows += [(f"{path}/render", *row) for path in DIALECTS for row in large_inputs(path).items()]
     # The scripted model would take minutes to read a megabyte.
     rows += [
-        (path, size, large_inputs(path)[size])
+        (path, size, large_inputs(path, 1)[size])
         for path in DIALECTS
         for size in ("200 tools", "1,000 messages")
     ]
-    rows += [(f"{MESSAGES}/count_tokens", "1,000 messages", large_inputs(MESSAGES)["1,000 messages"])]
+    rows += [(f"{MESSAGES}/count_tokens", "1,000 messages", large_inputs(MESSAGES, 2)["1,000 messages"])]
     rows += [
         ("/tokenize", "100 kB", {"prompt": PROSE * 1700}),
         ("/detokenize", "100,000 ids", {"tokens": [500] * 10**5}),

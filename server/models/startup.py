@@ -16,6 +16,7 @@ from mlx_fill.server.models.registry.registry import Registry
 
 GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def default_model() -> str:
@@ -29,13 +30,20 @@ def start(settings: Settings, leader: Leader | None = None) -> Registry:
     # A model that has the device to itself needs no estimate: it takes what its weights turn out to leave.
     shares = len(offers) > 1 or total_gb is not None
     found = [find(offer, leader, is_first=offer is offers[0], shares_budget=shares) for offer in offers]
-    # A full collection would walk the tokenizer and the libraries, and stall every stream. What is frozen is
-    # never collected, so all weights come after this.
-    gc.freeze()
+    calm_the_collector()  # What it freezes is never collected, so all weights come after this.
     registry = Registry(_with_rooms(found, budget_bytes) if shares else found, budget_bytes, leader)
     # A step takes the GIL back many times, and each time waits this long for a thread that is rendering.
     sys.setswitchinterval(0.0005)
     return registry
+
+
+def calm_the_collector() -> None:
+    """A collection stalls every stream, so it skips the tokenizer and the libraries, and runs less often.
+
+    At Python's own threshold, collections take a third of the time in which a long history is read.
+    """
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _with_rooms(found: Sequence[Found], budget_bytes: int) -> list[Found]:

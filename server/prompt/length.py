@@ -20,7 +20,7 @@ from mlx_fill.server.prompt.template.quirks import Json
 from mlx_fill.server.values.conversation import Message, RequestError
 
 _LONG_HISTORY = 200  # Messages. Any template renders fewer in a moment.
-_WINDOW = 32
+_WINDOW = 64
 _CACHED_WINDOWS = 8192
 _SAMPLE_CALL = 17
 _USER: Json = {"role": "user", "content": "a"}

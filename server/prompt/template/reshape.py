@@ -39,7 +39,8 @@ def _pair_results(messages: Sequence[Message], named_ids: bool) -> Iterator[Mess
             calls = []
             for call in message.calls:
                 digest = hashlib.sha256(f"{count} {call.id!r}".encode()).hexdigest()[:9]
-                calls.append(replace(call, id=f"functions.{call.name}:{count}" if named_ids else digest))
+                key = f"functions.{call.name}:{count}" if named_ids else digest
+                calls.append(ToolCall(key, call.name, call.arguments))
                 count += 1
             unanswered = [(old.id, new.id) for old, new in zip(message.calls, calls, strict=True)]
             yield replace(message, calls=tuple(calls)) if calls else message
