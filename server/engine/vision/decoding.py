@@ -16,6 +16,7 @@ _URL = re.compile(r"\s*(data:[^,]{0,200},)|\s*[\w+.-]{1,20}:|[^\n]{1,1000}\.\w{3
 # No processor keeps more. Beyond these, a picture is first reduced by a whole factor, which is quick.
 _USEFUL_PIXELS, _USEFUL_SIDE = 4096 * 2048, 16_384
 _MOST_ASPECT = 100  # Processors fail on thinner strips.
+_MOST_WIDENING, _CHEAP_PIXELS = 4, 512 * 512
 _LIGHT = 200  # Of 255.
 _TOO_MANY_PIXELS = f"over the limit 'image_pixels' of {IMAGE_LIMITS.image_pixels}"
 
@@ -62,8 +63,11 @@ def _file_bytes(source: str) -> bytes:
 
 
 def _reduction(picture: Image.Image) -> int:
-    by_area = math.isqrt(picture.width * picture.height // _USEFUL_PIXELS)
-    return max(by_area, math.ceil(max(picture.size) / _USEFUL_SIDE))
+    pixels, length = picture.width * picture.height, max(picture.size)
+    by_area = math.isqrt(pixels // _USEFUL_PIXELS)
+    # A mere line would be widened into a huge picture that is nearly all margin.
+    by_margin = math.isqrt(length**2 // _MOST_ASPECT // max(_MOST_WIDENING * pixels, _CHEAP_PIXELS))
+    return max(by_area, by_margin, math.ceil(length / _USEFUL_SIDE))
 
 
 def _in_rgb(picture: Image.Image) -> Image.Image:

@@ -74,6 +74,11 @@ def test_very_large_picture_is_reduced(kind):
     assert decode(as_url(Image.new("L", (8064, 6048), 90), kind)).size == (4032, 3024)
 
 
+@pytest.mark.parametrize(("size", "decoded"), [((4000, 20), (4000, 40)), ((1, 42_000), (53, 5250))])
+def test_a_strip_keeps_its_size_unless_it_would_be_nearly_all_margin(size, decoded):
+    assert decode(as_url(picture(0, size))).size == decoded
+
+
 def test_base64_is_taken_in_its_usual_spellings():
     bare = PNG.partition(",")[2]
     data = base64.b64decode(bare)
