@@ -52,8 +52,11 @@ class Corpus:
         self._shift = 64 - (min(max(capacity, 2), _MOST_SLOTS) - 1).bit_length()
         self._packed = bytearray(array("i", [BREAK])) * size
         self.tokens = memoryview(self._packed).cast("i")
-        self._latest = [np.zeros(1 << (64 - self._shift), np.int32).data for _ in ORDERS]
-        self._links = [np.zeros(size, np.int32).data for _ in ORDERS]
+        slots = 1 << (64 - self._shift)
+        # One block is large enough that the allocator gives it back to the system when it is freed.
+        tables = np.zeros((len(ORDERS), slots + size), np.int32)
+        self._latest = [table[:slots].data for table in tables]
+        self._links = [table[slots:].data for table in tables]
         self.end = LONGEST
         self._starts: list[int] = []  # Where each of the sources' stretches begins.
         self._sources: list[str] = []

@@ -177,26 +177,27 @@ class ModelBackend:
                 self._answered.put(key, True)
             job.deliver(update)
 
-        def next_turn() -> Job | None:
-            opening = next_opening(self._builder, conversation, collect(events))
-            if not opening:
-                return None
-            return Job(
-                input=opening,
-                choice=0,
-                sampling=Sampling(),
-                limits=Limits(max_tokens=0),
-                parser=Parser(None),
-                filler=Filler(None, None),
-                constraint=None,
-                asserts=False,
-                single_call=False,
-                deliver=lambda _: None,
-                next_turn=next_turn,
-                outline=job.outline,
-            )
-
+        next_turn = partial(self._next_turn, conversation, events, job.outline)
         return replace(job, deliver=deliver, next_turn=next_turn if conversation.choices == 1 else None)
+
+    def _next_turn(self, conversation: Conversation, reply: Sequence[Event], outline: Outline) -> Job | None:
+        opening = next_opening(self._builder, conversation, collect(reply))
+        if not opening:
+            return None
+        return Job(
+            input=opening,
+            choice=0,
+            sampling=Sampling(),
+            limits=Limits(max_tokens=0),
+            parser=Parser(None),
+            filler=Filler(None, None),
+            constraint=None,
+            asserts=False,
+            single_call=False,
+            deliver=lambda _: None,
+            next_turn=partial(self._next_turn, conversation, reply, outline),
+            outline=outline,
+        )
 
     def _context(self, conversation: Conversation, index: int) -> Context:
         if self._fill.level != "all":

@@ -23,6 +23,7 @@ class Responses:
     def __init__(self, backend: Backend, store: Store) -> None:
         self._backend = backend
         self._reply_tokens = min(MOST_REPLY_TOKENS, backend.context_tokens // 8)
+        self._count = partial(_prompt_tokens, backend)
         self._fits = fitting.within(backend.context_tokens - self._reply_tokens, self._count)
         # Of the user's messages, beside a summary. At four characters a token, a quarter of the context.
         self._kept_characters = backend.context_tokens
@@ -75,9 +76,6 @@ class Responses:
             fitting.without_oldest(conversation, self._fits) if request.truncation == "auto" else conversation
         )
 
-    def _count(self, conversation: Conversation) -> int:
-        return len(self._backend.render(conversation)[1])
-
     def _stored(self, request: ResponsesRequest, items: list[InputItem]) -> bytes:
         if not request.store:
             return b""
@@ -89,3 +87,7 @@ class Responses:
     def _keep(self, request: ResponsesRequest, history: bytes, response: Json) -> None:
         if request.store:
             self.store.keep(history, response)
+
+
+def _prompt_tokens(backend: Backend, conversation: Conversation) -> int:
+    return len(backend.render(conversation)[1])

@@ -54,6 +54,8 @@ class Delivery(Response):
             await (self._send_stream if self._streams else self._send_whole)(scope, receive, send)
         finally:
             self._release()
+            # These hold the request, and a cancelled stream's traceback holds us until a garbage collection.
+            del self._writer, self._start_sequel
 
     async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = EventSourceResponse(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -205,6 +206,8 @@ def _as_api_errors(model: type[Body]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        # Its frames hold the request, and a task that holds the error, so only a collection would free them.
+        traceback.clear_frames(error.__traceback__)
         # By its cause, the monitor knows a message that repeats another program's words.
         raise _as_api_error(error, model.own_words) from error.__cause__
 

@@ -47,8 +47,9 @@ class UpdateQueue:
                 timer.cancel()
         self._wake.clear()
         self._wake_pending = False
-        if self._error:
-            raise self._error
+        if error := self._error:
+            # A new one, since a stored error's traceback would keep the whole request from being freed.
+            raise ApiError(error.status, str(error), error.param, error.code)
         return [self._updates.popleft() for _ in range(len(self._updates))]
 
     def abort(self, error: ApiError) -> None:
