@@ -10,10 +10,11 @@ from mlx_fill.configs.curves import DRAFT_PRICE, Curve, cost_of
 # 33 is its own point because Metal's matrix kernels work in tiles of 32 rows.
 WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64)
 _LARGE_MISS = 1.4  # A timing that is this many times off replaces the old one, and is not averaged in.
-_CLIFF = 5.0  # A pass that is this many times too slow is no hiccup.
+_CLIFF = 5.0  # A pass that is this many times too slow is believed at once.
 _MOST_CHANGE = 2.0  # From one timing of a width that was timed before, since it may be a hiccup.
 _SMOOTHING = 0.25
 _TRIAL_SHARE = 0.01  # Of the time, for finding out whether a width has become cheap.
+_STEPS_BEFORE_CHECK = 32
 _TRIAL_PASSES = 8  # For which a width stays on trial, if no pass takes it.
 
 
@@ -96,7 +97,10 @@ class _LearnedCurve:
         learned = cost_of(self._with_trial(None), width)
         was_trial = self._trial in weights
         confirmed_dear = was_trial and learned > believed / _LARGE_MISS**0.5
-        if width > 1 and (confirmed_dear or learned > believed * _LARGE_MISS):
+        if width > 1 and learned >= believed * _CLIFF:
+            # It may have been a stall, such as for weights that were paged out, so a trial soon checks it.
+            self._credit_seconds -= _TRIAL_SHARE * _STEPS_BEFORE_CHECK * self.seconds[0]
+        elif width > 1 and (confirmed_dear or learned > believed * _LARGE_MISS):
             self._credit_seconds -= max(learned - offered, 0.0)
         for point in weights:
             self._tried[point] = self._passes
@@ -127,6 +131,10 @@ class _LearnedCurve:
         # Small misses are noise, and would add up.
         for point in self._untimed - {0} if first_timing and ratio >= _LARGE_MISS else ():
             known[point] = known[point] + known[0] * (ratio - 1) if 0 in weights else known[point] * ratio
+        if ratio <= 1 / _CLIFF:  # What we believed came from a stall, which raised the wider ones too.
+            for wider in range(max(weights) + 1, len(WIDTHS)):
+                if known[wider] >= rising[max(weights)]:
+                    known[wider] *= ratio
         for point, weight in weights.items():
             known[point] = rising[point] * ratio ** (1 if is_large or first_timing else _SMOOTHING * weight)
         for narrower in range(min(weights)):

@@ -86,3 +86,13 @@ def test_one_slow_pass_changes_nothing_and_two_are_believed():
     assert cost_of(costs.curve(0), 4) == before
     costs.observe(4, 0, 3.6)
     assert cost_of(costs.curve(0), 4) > 2 * before
+
+
+@pytest.mark.parametrize("steps_lost", [10, 50, 500])
+@pytest.mark.parametrize("width", [2, 12, 40])
+def test_one_stalled_pass_is_soon_forgotten(width, steps_lost):
+    """As when the system has paged the weights out, or builds a kernel for a new shape."""
+    costs = MeasuredCosts([dense(each, 0) for each in WIDTHS])
+    costs.observe(width, 500, dense(width, 500) * steps_lost)
+    milliseconds(costs, dense, 500, tokens=300)
+    assert milliseconds(costs, dense, 500, 1000) <= 1.1 * milliseconds(knowing(dense, 500), dense, 500, 1000)
